@@ -19,7 +19,11 @@ from tests.support import CASES, DDP, ROOT, rows_of, run, seatrial
 @pytest.fixture(scope="module")
 def files():
     names = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines()
-    return {name: (ROOT / name).read_text() for name in names if (ROOT / name).is_file() and not name.endswith(".png")}
+    return {
+        name: (ROOT / name).read_text()
+        for name in names
+        if (ROOT / name).is_file() and not name.endswith((".png", ".xz"))
+    }
 
 
 def test_scripts_and_sources_carry_the_licence_and_use_env_bash(files):
@@ -94,7 +98,7 @@ def test_the_apis_example_runs_and_resumes(files):
 
 
 def test_the_ddp_cases_models_are_those_of_its_case_file():
-    assert list(runpy.run_path(DDP)["WIDTHS"]) == cases()[0][0].models
+    assert list(runpy.run_path(str(DDP))["WIDTHS"]) == cases()[0][0].models
 
 
 def test_the_docs_commands_that_need_no_cluster_work(files):
