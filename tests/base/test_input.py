@@ -14,11 +14,11 @@ from seatrial.base.files import atomic_writer, write_atomically
 from seatrial.base.secrets import redact, redact_all
 from seatrial.cli import main
 from seatrial.cluster.hostfile import read_hostfile
+from seatrial.data.corpus import file_pieces
 from seatrial.results.result import read_result
 from seatrial.spec.case import find_case
 from seatrial.spec.preset import find_preset
 from seatrial.spec.site import named_site
-from seatrial.training.text.corpus import file_pieces
 from tests.support import CASES, seatrial
 
 SAVED = {

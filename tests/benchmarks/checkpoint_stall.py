@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import seatrial
 from seatrial.distributed.layout import Layout
+from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.llama.weights import initialise
 from seatrial.spec.preset import find_preset
-from seatrial.training.llama.parallel import sharded_llama
-from seatrial.training.llama.weights import initialise
 
 rank = seatrial.setup_torch("cpu")
 model = sharded_llama(find_preset("small").model, Layout(shards=2))

@@ -8,17 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from seatrial.data.text import open_batches
+from seatrial.data.token_file import Draw
+from seatrial.data.tokenizer import Tokenizer
 from seatrial.distributed.device import CPU
+from seatrial.models.llama.weights import plain_llama
 from seatrial.spec.preset import Shape
-from seatrial.training.llama.weights import plain_llama
-from seatrial.training.text.data import open_batches
-from seatrial.training.text.token_file import Draw
-from seatrial.training.text.tokenizer import Tokenizer
 from tests.support import result_of, rows_of
 
 RECORD_GRADIENTS = """
 import os, torch
-from seatrial.training import optimizer, parity
+from seatrial.training import optimizer
+from seatrial.models import parity
 make, update = optimizer.Updater.__init__, optimizer.Updater.update
 def remember(self, model, *rest, **options):
     self.model = model

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seatrial.training import mnist
+from seatrial.data import mnist
 from tests.ranks import NAME_HOSTS, Job, host_per_rank
 from tests.support import DDP, NOWHERE, losses_of, result_of, rows_of, seatrial, serving
 

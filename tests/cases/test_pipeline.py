@@ -46,7 +46,7 @@ def test_a_wrong_gradient_fails_the_verdict_and_a_hung_stage_is_named():
     wrong = """
 import os, torch
 silu = torch.nn.functional.silu
-from seatrial.training.llama.stages import Pipeline
+from seatrial.models.llama.stages import Pipeline
 accumulate = Pipeline.accumulate
 def doubled(self, *arguments):
     loss = accumulate(self, *arguments)

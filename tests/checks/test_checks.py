@@ -44,7 +44,11 @@ def on_three_hosts(names, inject=None, folders=None):
     Job(
         3, worker, json.dumps(settings | {"every_node_reports": False}), env=env, before=NAME_HOSTS, folders=folders
     ).finish()
-    return [check for line in events.read_text().splitlines() for check in json.loads(line).get("checks", ())]
+    return [
+        check
+        for line in events.read_text().splitlines()
+        for check in json.loads(line).get("news", {}).get("checks", ())
+    ]
 
 
 def alarms(checks):

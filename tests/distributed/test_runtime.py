@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from seatrial.base.errors import Failure, UsageError
-from seatrial.cluster.ranks import Ranks
+from seatrial.cluster.variables import Ranks
 from seatrial.distributed import device as devices
 from seatrial.distributed.layout import Layout, choose_layout, split_batch
 from seatrial.distributed.stall import find_stall

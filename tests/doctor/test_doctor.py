@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.doctor.across import judge_across
-from seatrial.doctor.facts import collect
-from seatrial.doctor.findings import judge_hosts
-from seatrial.doctor.gpu_health import gpu_health
+from seatrial.acceptance.survey.across import judge_across
+from seatrial.acceptance.survey.facts import collect
+from seatrial.acceptance.survey.findings import judge_hosts
+from seatrial.acceptance.survey.gpu_health import gpu_health
 from tests.support import script, seatrial, stand_ins
 
 GIB = 1 << 30

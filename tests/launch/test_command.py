@@ -10,12 +10,13 @@ import pytest
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.flags import Parser
 from seatrial.cluster.machine import Machine
+from seatrial.cluster.mpiexec import mpi_flavour
+from seatrial.launch.attempt import Attempt
 from seatrial.launch.command import rank_line
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
 from seatrial.launch.placement import Placement, place
 from seatrial.launch.recovery import decide
-from seatrial.launch.supervisor import Attempt
-from seatrial.launch.survey import mpi_flavour, survey_of
+from seatrial.launch.survey import survey_of
 from tests.support import SEATRIAL, run, script, seatrial
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_CPUS_PER_NODE": "64(x2)"}
@@ -155,8 +156,7 @@ def test_a_users_site_sets_up_the_shell():
 def test_what_follows_a_failure():
     def after(bad, spares=(), steps=(5,), sizes=()):
         attempts = [
-            Attempt(["a", "b"], failure=Failure("x", hosts=["b"], step=step), news={"world_sizes": sizes})
-            for step in steps
+            Attempt(["a", "b"], failure=Failure("x", hosts=["b"], step=step), world_sizes=sizes) for step in steps
         ]
         decision = decide(attempts, Placement("srun", ["a", "b"], 2, list(spares)), bad)
         return decision.placement.hosts if decision.placement else "start over" if decision.start_over else "stop"

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from seatrial.base.errors import UsageError
 from seatrial.cluster import cpus
-from seatrial.cluster.allocation import detect_allocation
 from seatrial.cluster.hostfile import read_hostfile
 from seatrial.cluster.hostlist import expand_hosts
 from seatrial.cluster.machine import read_machine
 from seatrial.cluster.ranks import detect_ranks, device_index, master_address, master_port
+from seatrial.cluster.schedulers import detect_scheduler
 from tests.support import script, seatrial
 
 
@@ -68,7 +68,7 @@ def test_host_files_count_slots_and_keep_order():
         " a SLOTS = 4 max_slots=8 # x\nb : 2\nA\nc[1-2]\n": {"a": 5, "b": 2, "c1": None, "c2": None},
     }.items():
         assert list(read_hostfile(script("nodes", body)).items()) == list(slots.items())
-        assert detect_allocation({"PBS_NODEFILE": "nodes", "PBS_JOBID": "7[2].pbs"}, "x").hosts == list(slots)
+        assert detect_scheduler({"PBS_NODEFILE": "nodes", "PBS_JOBID": "7[2].pbs"}, "x").hosts == list(slots)
 
 
 def test_uneven_srun_tasks():

@@ -13,8 +13,8 @@ import pytest
 from seatrial.base.errors import Failure
 from seatrial.cluster.machine import Machine
 from seatrial.launch.blame import Rank, blame
-from seatrial.launch.scheduler import start_over
 from seatrial.launch.survey import Survey, survey_of
+from seatrial.protocol import JobContext
 from tests.ranks import Job
 from tests.support import (
     FSDP,
@@ -178,7 +178,7 @@ def test_pbs_resubmits_with_room_to_leave_the_host_out():
         "SEATRIAL_JOB_SCRIPT": "train.pbs",
     }
     survey: Survey = survey_of(env, Machine("a"))
-    assert start_over(survey, ["b"], {"SEATRIAL_RUN_ID": "9"}) == "submitted job 10.pbs"
+    assert survey.scheduler.start_over(["b"], JobContext(run_id="9")) == "submitted job 10.pbs"
     assert Path("asked").read_text() == "-V -l select=3 -A proj train.pbs | b 9\n"
     script("nodes", "a\nb\nc\n")
     assert "a,c " in seatrial("launch", "--dry-run", "x", env=env | {"SEATRIAL_EXCLUDE": "b"}).stdout.replace(":1", "")

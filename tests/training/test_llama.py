@@ -6,12 +6,12 @@ import sys
 import pytest
 import torch
 
+from seatrial.models import matmul
+from seatrial.models.llama import loss as chunked
+from seatrial.models.llama.weights import empty_llama
 from seatrial.spec.preset import find_preset, preset_files
-from seatrial.training import matmul
-from seatrial.training.llama import loss as chunked
-from seatrial.training.llama.trend import LossTrend
-from seatrial.training.llama.weights import empty_llama
 from seatrial.training.optimizer import DECAY_STYLES, Schedule
+from seatrial.training.trend import LossTrend
 from tests.ranks import Job
 from tests.support import FSDP, losses_of, run
 
@@ -27,7 +27,8 @@ PUBLISHED = {
 }
 SAME_LOGITS = """
 import sys, torch, transformers
-from seatrial.training.llama import pretrained, weights
+from seatrial.models.llama import pretrained
+from seatrial.models.llama import weights
 for source in sys.argv[1:]:
     ours = weights.empty_llama(pretrained.read_shape(source)).to_empty(device="cpu")
     pretrained.load_pretrained(ours, pretrained.weight_files(source))

@@ -21,9 +21,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial.training.text import corpus, token_file
-from seatrial.training.text.token_file import Draw, FileBatches, shuffled
-from seatrial.training.text.tokenizer import Tokenizer
+from seatrial.data import corpus, token_file
+from seatrial.data.token_file import Draw, FileBatches, shuffled
+from seatrial.data.tokenizer import Tokenizer
 from tests.ranks import Job
 from tests.support import FSDP, losses_of, result_of, script, serving
 
@@ -164,7 +164,9 @@ def test_a_stream_resumes_exactly_and_says_so_when_it_cannot():
 def test_uneven_shards_give_all_ranks_the_same_steps_and_different_rows():
     source = """
     import seatrial
-    from seatrial.training.text import stream, token_file, tokenizer
+    from seatrial.data import stream
+    from seatrial.data import token_file
+    from seatrial.data import tokenizer
     rank = seatrial.setup_torch("cpu")
     rows, words = stream.open_stream("lab/rows", None), tokenizer.Tokenizer("lab/words")
     batches = stream.StreamBatches(rows, "x", words, token_file.Draw(3, 4, rank, 2, 5))

@@ -5,6 +5,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from seatrial.released import forward_old_paths
+
 if TYPE_CHECKING:
     from seatrial import distributed
     from seatrial.distributed.runtime import get_torch_device_type, setup_torch, world
@@ -31,6 +33,8 @@ _HOMES = {
     "setup_torch": "distributed.runtime",
     "world": "distributed.runtime",
 }
+
+forward_old_paths()
 
 
 def __getattr__(name: str) -> Any:

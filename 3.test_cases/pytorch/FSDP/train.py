@@ -15,21 +15,23 @@ import torch
 from seatrial.base.console import say
 from seatrial.base.errors import Failure, UsageError
 from seatrial.cluster.ranks import detect_ranks
+from seatrial.data import text as data
+from seatrial.data.token_file import Draw
 from seatrial.distributed.layout import divisors, split_batch
 from seatrial.distributed.runtime import gather, watchdog
+from seatrial.models.llama import pretrained
+from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.llama.plan import make_plan, plan_ahead
+from seatrial.models.llama.weights import initialise
 from seatrial.results.result import PASS, Check
 from seatrial.spec.preset import Shape
+from seatrial.training import llama_flags as settings
+from seatrial.training import llama_session as session
 from seatrial.training.arguments import case_parser, entry_point, parse_case_flags
 from seatrial.training.checkpointer import Checkpointer
-from seatrial.training.llama import pretrained, session, settings
-from seatrial.training.llama.parallel import sharded_llama
-from seatrial.training.llama.plan import make_plan, plan_ahead
-from seatrial.training.llama.trend import LossTrend
-from seatrial.training.llama.weights import initialise
 from seatrial.training.optimizer import Updater
 from seatrial.training.run import Run
-from seatrial.training.text import data
-from seatrial.training.text.token_file import Draw
+from seatrial.training.trend import LossTrend
 from seatrial.training.verdicts import nothing_to_train
 
 RANKS_TO_PREPARE_FOR = 32

@@ -15,12 +15,14 @@ from torch import nn
 from seatrial.base.console import progress, say
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import integer
+from seatrial.data import mnist
+from seatrial.data.mnist_download import fetch, images_for
 from seatrial.distributed import wrap_model_for_ddp
 from seatrial.distributed.runtime import gather
+from seatrial.models import matmul
 from seatrial.results.result import SKIP, Check
-from seatrial.training import matmul, mnist, snapshot
+from seatrial.training import snapshot
 from seatrial.training.arguments import case_parser, entry_point, parse_case_flags
-from seatrial.training.mnist_download import fetch, images_for
 from seatrial.training.run import Run
 from seatrial.training.verdicts import nothing_to_train, replicas_agree, require_finite
 

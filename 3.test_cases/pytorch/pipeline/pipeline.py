@@ -14,21 +14,22 @@ import torch
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import integer
+from seatrial.data import text as data
+from seatrial.data.token_file import Draw
 from seatrial.distributed.device import memory_for_rank
 from seatrial.distributed.runtime import gather, watchdog
+from seatrial.models import parity
+from seatrial.models.llama.stages import SCHEDULES, Pipeline, require_feasible, stage_count
+from seatrial.models.llama.weights import plain_llama
 from seatrial.results.result import SKIP, Check
 from seatrial.spec.preset import Shape
-from seatrial.training import parity
+from seatrial.training import llama_flags as settings
+from seatrial.training import llama_session as session
 from seatrial.training.arguments import case_parser, entry_point, parse_case_flags
 from seatrial.training.checkpoint_files import latest_state
 from seatrial.training.checkpointer import Checkpointer
-from seatrial.training.llama import session, settings
-from seatrial.training.llama.stages import SCHEDULES, Pipeline, require_feasible, stage_count
-from seatrial.training.llama.weights import plain_llama
 from seatrial.training.optimizer import Updater
 from seatrial.training.run import Run
-from seatrial.training.text import data
-from seatrial.training.text.token_file import Draw
 
 DEFAULT_STEPS = 6
 

@@ -8,39 +8,63 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+import msgspec
+
+from seatrial.base.secrets import redact
+from seatrial.protocol import Failed, Kind
+
 
 class Failure(Exception):
-    """A run that cannot go on. `kind` tells the launcher whether another attempt could help."""
+    """A run that cannot go on. `kind` tells the launcher whether another attempt could help.
 
-    default_kind = "error"
+    `speaker` is the rank that prints it where no launcher does. None: only the rank that raised it knows of it.
+    """
+
+    default_kind = Kind.ERROR
     default_exit_code = 1
+    default_speaker: int | None = None
 
     def __init__(
         self,
         message: str,
         *,
-        kind: str | None = None,
+        kind: Kind | str | None = None,
         exit_code: int | None = None,
         hosts: Iterable[str] = (),
         step: int | None = None,
+        speaker: int | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
-        self.kind = kind or self.default_kind
+        self.kind = Kind(kind or self.default_kind)
         self.exit_code = exit_code or self.default_exit_code
         self.hosts = list(dict.fromkeys(hosts))
         self.step = step
+        self.speaker = self.default_speaker if speaker is None else speaker
+
+    @staticmethod
+    def of(event: Failed) -> "Failure":
+        return Failure(**msgspec.structs.asdict(event))
+
+    def event(self) -> Failed:
+        """For another process, and so without secrets."""
+        message = redact(self.message).encode(errors="backslashreplace").decode()
+        return Failed(message, self.kind, self.exit_code, self.hosts, self.step, self.speaker)
+
+    def is_spoken_by(self, rank: int) -> bool:
+        return self.speaker in (None, rank)
 
     def to_dict(self) -> dict[str, Any]:
         """The keyword arguments that make an equal Failure in another process."""
-        return {key: getattr(self, key) for key in ("message", "kind", "exit_code", "hosts", "step")}
+        return msgspec.structs.asdict(self.event())
 
 
 class UsageError(Failure):
     """Bad flags or a bad input file."""
 
-    default_kind = "usage"
+    default_kind = Kind.USAGE
     default_exit_code = 2
+    default_speaker = 0  # All ranks read the same flags and files.
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

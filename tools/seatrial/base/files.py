@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from seatrial.base.errors import Failure
+from seatrial.protocol import Kind
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
 def write_failure(path: Path, error: OSError) -> Failure:
     return Failure(
         f"cannot write {path}: {error.strerror or error}. Free some space, or choose a writable folder.",
-        kind="storage",
+        kind=Kind.STORAGE,
     )
 
 

@@ -84,4 +84,10 @@ def value_of(flag: str, command: Sequence[str]) -> str | None:
     return found
 
 
+def split_at_dashes(words: list[str]) -> tuple[list[str], list[str]]:
+    """The words before `--`, and those after it."""
+    end = words.index("--") if "--" in words else len(words)
+    return words[:end], words[end + 1 :]
+
+
 SECONDS = number(1, 7 * 86400)

@@ -15,11 +15,11 @@ from seatrial.checks.harness.training import SEED
 from seatrial.checks.harness.trial import Trial
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.runtime import barrier, gather
+from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.llama.weights import initialise, plain_llama
 from seatrial.results.result import FAIL, WARN, Check
 from seatrial.spec.preset import Shape
 from seatrial.training.checkpointer import Checkpointer
-from seatrial.training.llama.parallel import sharded_llama
-from seatrial.training.llama.weights import initialise, plain_llama
 
 ORDER = 100
 

@@ -13,8 +13,8 @@ import torch
 from seatrial.checks.harness.trial import Trial
 from seatrial.distributed.device import device_name
 from seatrial.distributed.runtime import barrier, gather
+from seatrial.models.parity import relative_error
 from seatrial.results.result import WARN, Check
-from seatrial.training.parity import relative_error
 from seatrial.training.verdicts import digest
 
 ORDER = 40

@@ -5,8 +5,8 @@
 from seatrial.checks.harness.training import SEED, Split, compare_with_one_process, stepper, tiny_shape
 from seatrial.checks.harness.trial import Trial
 from seatrial.distributed import wrap_model_for_ddp
+from seatrial.models.llama.weights import plain_llama
 from seatrial.results.result import Check
-from seatrial.training.llama.weights import plain_llama
 
 ORDER = 60
 

@@ -4,8 +4,8 @@
 
 from seatrial.checks.harness.training import SEED, Split, compare_with_one_process, tiny_shape
 from seatrial.checks.harness.trial import Trial
+from seatrial.models.llama.stages import Pipeline
 from seatrial.results.result import SKIP, Check
-from seatrial.training.llama.stages import Pipeline
 
 ORDER = 90
 _MICROBATCHES = 4

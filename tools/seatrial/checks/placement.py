@@ -15,8 +15,8 @@ from seatrial.base.console import some
 from seatrial.checks.harness.trial import Trial
 from seatrial.distributed.device import CPU
 from seatrial.distributed.runtime import gather
+from seatrial.models import parity
 from seatrial.results.result import FAIL, SKIP, Check
-from seatrial.training import parity
 
 ORDER = 50
 _WORDS, _WIDTH, _SAMPLES = 64, 32, 8

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from seatrial import __version__
 from seatrial.base.console import say, tell, use_utf8
 from seatrial.base.errors import Failure, describe_os_error, unknown
-from seatrial.base.secrets import redact
+from seatrial.base.status import print_failure
 
 COMMANDS = {
     "run": "launch a test case",
@@ -42,7 +42,7 @@ def main(words: Sequence[str] | None = None) -> int:
             raise unknown("command", name, COMMANDS)
         return int(importlib.import_module(f"seatrial.cli.{name}").main(rest))
     except Failure as failure:
-        tell(f"error: {redact(failure.message)}")
+        print_failure(failure)
         return failure.exit_code
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails again.

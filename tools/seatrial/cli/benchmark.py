@@ -5,12 +5,11 @@
 from pathlib import Path
 
 from seatrial.base.console import print_table, say
-from seatrial.base.errors import UsageError
 from seatrial.base.files import write_atomically
-from seatrial.base.flags import Parser, comma_list, integer
-from seatrial.launch.benchmark import run_benchmarks, scaled_options
+from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes
+from seatrial.launch.benchmark import run_benchmarks, scaled_placements
 from seatrial.launch.options import LaunchOptions, add_launch_options
-from seatrial.launch.survey import take_survey
+from seatrial.launch.session import Session
 from seatrial.results.baseline import add_baseline_options, compare_speeds, read_baseline
 from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
 from seatrial.results.report.page import html_page
@@ -32,18 +31,16 @@ def main(words: list[str]) -> int:
     parser.add_argument("--output_dir", type=Path, help="default: runs/benchmark-<job id or time>")
     add_baseline_options(parser)
     add_launch_options(parser)
-    own = words[: words.index("--")] if "--" in words else words
+    own, case_flags = split_at_dashes(words)
     args = parser.parse(own)
     find_preset(args.model)
-    options, baseline = LaunchOptions.of(args), read_baseline(args)
-    survey = take_survey(options)
-    launches = scaled_options(survey, options, args.scale)
-    if args.scale and (args.nodes or (args.nproc_per_node and launches[0].nodes is None)):
-        raise UsageError("--scale sets the nodes or, on one host, the ranks. Leave out --nodes or -n.")
-    folder = args.output_dir or unused_folder("benchmark", new_run_id(survey.allocation.job_id))
+    session, baseline = Session(LaunchOptions.of(args)), read_baseline(args)
+    placements = scaled_placements(session, args.scale)
+    folder = args.output_dir or unused_folder("benchmark", new_run_id(session.survey.scheduler.job_id))
     if not args.dry_run:
         set_result_aside(folder)
-    result, stop_code = run_benchmarks(survey, launches, args.model, words[len(own) + 1 :], folder)
+    with session:
+        result, stop_code = run_benchmarks(session, placements, args.model, case_flags, folder)
     if args.dry_run:
         return 0
     if baseline:

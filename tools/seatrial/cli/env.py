@@ -28,22 +28,22 @@ def main(words: list[str]) -> int:
     if args.shell:
         say("\n".join(_shell_lines(survey)))
         return 0
-    env, allocation, ranks = survey.env, survey.allocation, detect_ranks(survey.env)
+    env, scheduler, ranks = survey.env, survey.scheduler, detect_ranks(survey.env)
     sources = {
-        "hosts": allocation.source,
-        "site": detect_site(env, survey.machine, allocation)[1],
+        "hosts": scheduler.source,
+        "site": detect_site(env, survey.machine, scheduler)[1],
         "rank": ranks.source,
     }
     facts = {
-        "scheduler": allocation.scheduler,
-        "job_id": allocation.job_id,
+        "scheduler": scheduler.name,
+        "job_id": scheduler.job_id,
         "site": survey.site.name,
-        "hosts": allocation.hosts,
+        "hosts": scheduler.hosts,
         "rank": ranks.rank,
         "world_size": ranks.size,
         "local_rank": ranks.local_rank,
         "local_world_size": ranks.local_size,
-        "master_addr": master_address(env, ranks) if ranks.size > 1 else env.get("MASTER_ADDR", allocation.hosts[0]),
+        "master_addr": master_address(env, ranks) if ranks.size > 1 else env.get("MASTER_ADDR", scheduler.hosts[0]),
         "master_port": master_port(env),
         "stated_accelerators": survey.accelerators,
     }

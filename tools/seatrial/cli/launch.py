@@ -6,6 +6,7 @@ from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
 from seatrial.launch.job import launch
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
+from seatrial.launch.session import Session
 
 
 def main(words: list[str]) -> int:
@@ -15,4 +16,5 @@ def main(words: list[str]) -> int:
     options = LaunchOptions.of(parser.parse(ours))
     if not command:
         raise UsageError("what should be launched? For example: seatrial launch python3 train.py")
-    return launch(command, options)
+    with Session(options) as session:
+        return launch(session, command)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seatrial.base.console import say
 from seatrial.base.errors import Failure, UsageError
-from seatrial.base.flags import Parser, integer
+from seatrial.base.flags import Parser, integer, split_at_dashes
 from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.render import shipped
 from seatrial.render.engine import render
@@ -41,7 +41,7 @@ def main(words: list[str]) -> int:
     add("--account")
     add("--queue", help="the PBS queue or Slurm partition")
     add("--time", help="HH:MM:SS")
-    own = words[: words.index("--")] if "--" in words else words
+    own, case_flags = split_at_dashes(words)
     args = parser.parse(own)
     if args.case is None:
         if set(words) - {"--check"}:
@@ -57,7 +57,7 @@ def main(words: list[str]) -> int:
         raise UsageError(f"{', '.join(given)} does not apply to --target {args.target}")
     case, _ = find_case(args.case)
     job = case_job(case, args.model)
-    job = replace(job, nodes=args.nodes or job.nodes, arguments=[*job.arguments, *words[len(own) + 1 :]])
+    job = replace(job, nodes=args.nodes or job.nodes, arguments=[*job.arguments, *case_flags])
     job = replace(job, instance_type=args.instance_type, image=args.image)
     job = _for_scheduler(job, args) if for_scheduler else _for_kubernetes(job, case, args)
     sys.stdout.write(render(TEMPLATE_BY_TARGET[args.target], job=job))

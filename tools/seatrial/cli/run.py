@@ -10,6 +10,7 @@ from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
 from seatrial.launch.job import launch
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
+from seatrial.launch.session import Session
 from seatrial.spec.case import cases, find_case
 
 
@@ -28,4 +29,5 @@ def main(words: list[str]) -> int:
     if wants_help:
         say(parser.format_help())
         return subprocess.call([*command, "--help"])
-    return launch(command, LaunchOptions.of(parser.parse(ours)), case.name)
+    with Session(LaunchOptions.of(parser.parse(ours))) as session:
+        return launch(session, command, case.name)

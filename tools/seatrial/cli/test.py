@@ -13,8 +13,7 @@ from seatrial.base.flags import SECONDS, Parser, number
 from seatrial.checks.harness.catalog import catalog
 from seatrial.checks.harness.suite import Suite
 from seatrial.launch.options import LaunchOptions, add_launch_options
-from seatrial.launch.placement import place
-from seatrial.launch.survey import take_survey
+from seatrial.launch.session import Session
 from seatrial.results.baseline import add_baseline_options, compare_speeds, read_baseline
 from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
 from seatrial.results.junit import junit_xml
@@ -59,11 +58,10 @@ def main(words: list[str]) -> int:
     if args.min_busbw is not None and "fabric" not in names:
         raise UsageError("--min-busbw is judged by the fabric check, so add that to --only")
     entries, baseline = [entry for entry in known.values() if entry.name in names], read_baseline(args)
-    options = LaunchOptions.of(args)
-    survey = take_survey(options)
-    placement = place(survey, options)
-    folder = args.output_dir or unused_folder("test", new_run_id(survey.allocation.job_id))
-    suite = Suite(survey, placement, args, folder)
+    session = Session(LaunchOptions.of(args))
+    placement = session.placement
+    folder = args.output_dir or unused_folder("test", new_run_id(session.survey.scheduler.job_id))
+    suite = Suite(session, args, folder)
     if args.dry_run:
         suite.print_line(entries)
         return 0

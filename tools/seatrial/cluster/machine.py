@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from seatrial.cluster import cpus
+from seatrial.cluster.schedulers import SCHEDULERS
+from seatrial.cluster.variables import job_context
 from seatrial.spec.site import load_sites
 
 
@@ -34,13 +36,15 @@ def read_machine(root: Path = Path("/")) -> Machine:
         instance_type=_instance_type(root / "sys/devices/virtual/dmi/id"),
         efa_devices=sum(driver.resolve().name == "efa" for driver in drivers),
         marker_files=frozenset(name for name in markers if (root / name.lstrip("/")).exists()),
-        schedulers=frozenset(name for name, tool in (("slurm", "sbatch"), ("pbs", "qsub")) if shutil.which(tool)),
+        schedulers=frozenset(
+            kind.name for kind in SCHEDULERS if kind.submit_command and shutil.which(kind.submit_command)
+        ),
     )
 
 
 def host_name() -> str:
     """As the scheduler lists this host, where our launcher says: its own name may not suit --exclude."""
-    return os.environ.get("SEATRIAL_HOST") or socket.gethostname()
+    return job_context(os.environ).host or socket.gethostname()
 
 
 def _instance_type(dmi: Path) -> str | None:
@@ -52,7 +56,6 @@ def _instance_type(dmi: Path) -> str | None:
         return None
 
 
-def same_host(one: str, other: str) -> bool:
+def short_name(host: str) -> str:
     """Schedulers mix short and fully qualified names."""
-    one, other = one.lower(), other.lower()
-    return one == other or one.startswith(other + ".") or other.startswith(one + ".")
+    return host if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()

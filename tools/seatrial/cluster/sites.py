@@ -4,24 +4,25 @@
 
 from fnmatch import fnmatch
 
-from seatrial.cluster.allocation import Allocation, Env
 from seatrial.cluster.machine import Machine
+from seatrial.cluster.schedulers import Scheduler
+from seatrial.cluster.variables import Env
 from seatrial.spec.site import GENERIC, Site, load_sites, named_site
 
 # FI_EFA_USE_DEVICE_RDMA is left to libfabric, which knows: forcing it on aborts on g5.
 _EFA_VARIABLES = {"FI_PROVIDER": "efa", "FI_EFA_FORK_SAFE": "1"}
 
 
-def detect_site(env: Env, machine: Machine, allocation: Allocation) -> tuple[Site, str]:
+def detect_site(env: Env, machine: Machine, scheduler: Scheduler) -> tuple[Site, str]:
     """The site, and what gave it away."""
     if env.get("SEATRIAL_SITE"):
         return named_site(env["SEATRIAL_SITE"]), "SEATRIAL_SITE"
     for site in load_sites().values():
-        if site.scheduler not in (allocation.scheduler, *machine.schedulers):
+        if site.scheduler not in (scheduler.name, *machine.schedulers):
             continue
         clues = [name for name, value in site.marker_variables.items() if env.get(name) == value]
         clues += [name for name in site.marker_files if name in machine.marker_files]
-        for host in (machine.hostname, allocation.hosts[0]):
+        for host in (machine.hostname, scheduler.hosts[0]):
             clues += [f"host name {host}" for pattern in site.host_patterns if fnmatch(host.lower(), pattern)]
         if clues:
             return site, clues[0]

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from seatrial.base.errors import Failure, UsageError, unknown
-from seatrial.cluster.allocation import Env, allocated_gpus
 from seatrial.cluster.cpus import memory_limit
 from seatrial.cluster.machine import host_name
-from seatrial.cluster.ranks import Ranks, device_index
+from seatrial.cluster.ranks import device_index
+from seatrial.cluster.schedulers import allocated_gpus
+from seatrial.cluster.variables import Env, Ranks
+from seatrial.protocol import Kind
 from seatrial.spec.hardware import DEVICE_CHOICES
 
 CPU = torch.device("cpu")
@@ -56,7 +58,7 @@ def choose_device(wanted: str, ranks: Ranks, env: Env) -> tuple[torch.device, st
         raise Failure(
             f"{host} was given {allocated} GPUs, but torch's {built_for.type} build can use none. "
             "Check the driver with `seatrial doctor`, or pass --device cpu.",
-            kind="device",
+            kind=Kind.DEVICE,
             hosts=[host],
         )
     if wanted != "auto" and (usable is None or usable.type != wanted or backend_for(wanted) is None):
@@ -74,7 +76,7 @@ def choose_device(wanted: str, ranks: Ranks, env: Env) -> tuple[torch.device, st
     index = device_index(ranks.local_rank, count)
     if index is None:
         message = f"{host} runs {ranks.local_size} ranks, but torch sees only {count} {usable.type} devices there"
-        raise Failure(message, kind="device", hosts=[host])
+        raise Failure(message, kind=Kind.DEVICE, hosts=[host])
     return torch.device(usable.type, index), None
 
 
@@ -100,7 +102,7 @@ def activate(device: torch.device) -> None:
         torch.ones(1, device=device).sum().item()
     except RuntimeError as error:
         host, cause = host_name(), str(error).partition("\n")[0]
-        raise Failure(f"{device} on {host} does not compute: {cause}", kind="device", hosts=[host]) from None
+        raise Failure(f"{device} on {host} does not compute: {cause}", kind=Kind.DEVICE, hosts=[host]) from None
 
 
 def memory_for_rank(device: torch.device, ranks_on_host: int) -> float:

@@ -12,6 +12,7 @@ from seatrial.base.errors import Failure, describe_os_error
 from seatrial.base.secrets import redact
 from seatrial.cluster.machine import host_name
 from seatrial.distributed.runtime import is_set_up, watchdog, world
+from seatrial.protocol import Kind
 
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "Read error", "gloo/transport")
 
@@ -23,13 +24,15 @@ def as_failure(error: BaseException) -> Failure:
     who = world().name(world().rank) if is_set_up() else host
     text = str(error).strip().partition("\n")[0][:500]
     if isinstance(error, dist.DistNetworkError) or any(sign in str(error) for sign in _LOST_PEER):
-        return Failure(f"{who} lost contact with another rank: {text}", kind="peer")
+        return Failure(f"{who} lost contact with another rank: {text}", kind=Kind.PEER)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return Failure(
-            f"{who} ran out of memory. Use a smaller batch or model, or more ranks. {text}", kind="memory", hosts=[host]
+            f"{who} ran out of memory. Use a smaller batch or model, or more ranks. {text}",
+            kind=Kind.MEMORY,
+            hosts=[host],
         )
     if isinstance(error, OSError):
-        return Failure(f"{who}: {describe_os_error(error)}", kind="storage", hosts=[host])
+        return Failure(f"{who}: {describe_os_error(error)}", kind=Kind.STORAGE, hosts=[host])
     # Nobody expected this one, so its traceback is worth having.
     tell(f"{who}:\n{redact(''.join(traceback.format_exception(error)).rstrip())}")
     return Failure(f"{who} raised {type(error).__name__}: {text}", hosts=[host])
@@ -41,9 +44,10 @@ def first_failure(error: BaseException) -> Failure:
         return earlier
     failure = as_failure(error)
     failure.step = watchdog().step if failure.step is None else failure.step
-    if failure.kind == "peer" and world().rank:
-        return watchdog().shared_failure(wait=5) or failure  # Rank 0 can tell who is gone.
-    if failure.kind == "peer" and (silent := watchdog().silent_ranks()):
+    if failure.kind is Kind.PEER and world().rank:
+        failure.speaker = 0  # It can tell who is gone.
+        return watchdog().shared_failure(wait=5) or failure
+    if failure.kind is Kind.PEER and (silent := watchdog().silent_ranks()):
         failure.message = f"{some(map(world().name, silent))} went away"
         failure.hosts = list(dict.fromkeys(world().hosts[rank] for rank in silent))
     return watchdog().share(failure)

@@ -10,7 +10,7 @@ import torch
 
 from seatrial.base.console import tell
 from seatrial.base.errors import UsageError
-from seatrial.cluster.allocation import restart_count
+from seatrial.cluster.schedulers import restarts
 from seatrial.distributed.runtime import World
 from seatrial.spec.fault import Fault
 
@@ -22,7 +22,7 @@ class Injector:
     """Fires in a job's first attempt only, so that a retry can show recovery."""
 
     def __init__(self, fault: Fault | None, world: World) -> None:
-        fault = None if restart_count(os.environ) else fault
+        fault = None if restarts(os.environ) else fault
         if fault and fault.rank >= world.size:
             raise UsageError(f"--inject names rank {fault.rank}, but the job has only ranks 0 to {world.size - 1}")
         aimed = fault and (world.host == world.hosts[fault.rank] if fault.kind == "node" else world.rank == fault.rank)

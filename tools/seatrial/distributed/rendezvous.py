@@ -14,9 +14,10 @@ import torch.distributed as dist
 from seatrial.base.console import some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.cluster import network, pmi
-from seatrial.cluster.allocation import Env, integer_variable
 from seatrial.cluster.machine import host_name
-from seatrial.cluster.ranks import Ranks, job_key, master_address, master_port, step_hosts
+from seatrial.cluster.ranks import job_key, master_address, master_port, step_hosts
+from seatrial.cluster.variables import Env, Ranks, integer_variable
+from seatrial.protocol import Kind
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def meet(env: Env, ranks: Ranks, timeout: float) -> Meeting:
         raise Failure(
             f"rank {ranks.rank} on {here} found no rank 0 at {host}:{port} within {timeout:g} s ({cause}). "
             "Check that it started, and run `seatrial doctor`.",
-            kind="hang",
+            kind=Kind.HANG,
             hosts=[] if ranks.local_size == ranks.size else [host],
         ) from None
     # torchrun's store outlives a restart, and a wrong port could lead to another job's.
@@ -78,14 +79,14 @@ def roll_call(store: dist.Store, ranks: Ranks, entry: dict[str, Any], env: Env, 
         store.wait(["roll"], timedelta(seconds=timeout + 10))
         roll = json.loads(store.get("roll"))
     except dist.DistError:
-        raise Failure(f"rank 0 did not hold the roll call within {timeout:g} s", kind="peer") from None
+        raise Failure(f"rank 0 did not hold the roll call within {timeout:g} s", kind=Kind.PEER, speaker=1) from None
     if "failure" in roll:
         # Rank 0 may hold the store, so it stays until the others have read this.
         store.add("told", 1)
         deadline = time.monotonic() + 3
         while ranks.rank == 0 and store.add("told", 0) < store.add("present", 0) and time.monotonic() < deadline:
             time.sleep(0.02)
-        raise Failure(**roll["failure"])
+        raise Failure(**roll["failure"] | {"speaker": 0})
     return list(roll["entries"])
 
 
@@ -99,7 +100,7 @@ def _read_roll(store: dist.Store, ranks: Ranks, env: Env, timeout: float) -> dic
         }
         names = some(f"rank {rank}" + (f" on {host}" if host else "") for rank, host in missing.items())
         failure = Failure(
-            f"{names} did not start within {timeout:g} s", kind="hang", hosts=filter(None, missing.values())
+            f"{names} did not start within {timeout:g} s", kind=Kind.HANG, hosts=filter(None, missing.values())
         )
         return {"failure": failure.to_dict()}
     entries = [json.loads(text) for text in store.multi_get(keys)]
@@ -110,7 +111,7 @@ def _read_roll(store: dist.Store, ranks: Ranks, env: Env, timeout: float) -> dic
     on_cpu = list(dict.fromkeys(entry["host"] for entry in entries if entry["device"] == "cpu"))
     if on_cpu and any(entry["device"] != "cpu" for entry in entries):
         message = f"torch finds no accelerator on {some(on_cpu)}, while the other hosts have one"
-        return {"failure": Failure(message, kind="device", hosts=on_cpu).to_dict()}
+        return {"failure": Failure(message, kind=Kind.DEVICE, hosts=on_cpu).to_dict()}
     return {"entries": entries}
 
 

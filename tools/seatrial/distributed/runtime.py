@@ -17,9 +17,9 @@ import torch.distributed as dist
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
 from seatrial.cluster import cpus
-from seatrial.cluster.allocation import detect_allocation
 from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import detect_ranks
+from seatrial.cluster.schedulers import detect_scheduler
 from seatrial.distributed import cpu_tuning
 from seatrial.distributed import device as devices
 from seatrial.distributed.rendezvous import gloo_interface, meet, roll_call
@@ -135,7 +135,7 @@ def describe_world() -> tuple[dict[str, Any], dict[str, Any]]:
     here = world()
     versions = {"torch": str(torch.__version__), "cuda": torch.version.cuda, "rocm": torch.version.hip}
     topology = {
-        "scheduler": detect_allocation(os.environ, here.host).scheduler,
+        "scheduler": detect_scheduler(os.environ, here.host).name,
         "hosts": list(dict.fromkeys(here.hosts)),
         "world_size": here.size,
         "local_world_size": here.local_size,

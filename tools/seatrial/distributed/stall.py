@@ -7,6 +7,7 @@ from typing import Any
 
 from seatrial.base.console import some
 from seatrial.base.errors import Failure
+from seatrial.protocol import Kind
 
 Pulse = dict[str, Any]
 BEATS = "beats"
@@ -42,14 +43,14 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
     if len(active) == 1:
         return _stall(active, f"made no progress for {timeout:g} s", pulses, hosts)
     message = f"all ranks have stood at the same point for {timeout:g} s: suspect the network or the file system."
-    return Failure(message + _stack(active[0], pulses), kind="hang", step=pulses[active[0]].get("step"))
+    return Failure(message + _stack(active[0], pulses), kind=Kind.HANG, step=pulses[active[0]].get("step"))
 
 
 def _stall(ranks: list[int], what: str, pulses: list[Pulse], hosts: Sequence[str]) -> Failure:
     names = some(f"rank {rank} on {hosts[rank]}" for rank in ranks)
     step = max((pulse["step"] for pulse in pulses if pulse.get("step") is not None), default=None)
     message = f"{names} {what}" + ("." if step is None else f", at step {step}.") + _stack(ranks[0], pulses)
-    return Failure(message, kind="hang", hosts=[hosts[rank] for rank in ranks], step=step)
+    return Failure(message, kind=Kind.HANG, hosts=[hosts[rank] for rank in ranks], step=step)
 
 
 def _stack(rank: int, pulses: list[Pulse]) -> str:

@@ -19,9 +19,9 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from seatrial.base import status
-from seatrial.base.console import tell
 from seatrial.base.errors import Failure
 from seatrial.distributed.stall import BEATS, Pulse, find_stall
+from seatrial.protocol import Kind, Stepped
 
 _STACK_FRAMES = 8
 _COLLECTIVE_CODE = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
@@ -68,6 +68,7 @@ class Watchdog:
 
     def share(self, failure: Failure) -> Failure:
         """Tell all ranks. Returns the job's first failure, which may be another rank's."""
+        failure.speaker = 0
         return self._briefly(lambda: self._first(failure)) or failure
 
     def shared_failure(self, wait: float = 0) -> Failure | None:
@@ -103,7 +104,9 @@ class Watchdog:
         self._thread.join(5)
 
     def _first(self, failure: Failure) -> Failure:
-        return Failure(**json.loads(self._store.compare_set("failure", "", json.dumps(failure.to_dict()))))
+        return Failure(
+            **json.loads(self._store.compare_set("failure", "", json.dumps(failure.to_dict() | {"speaker": 0})))
+        )
 
     def _posted_failure(self) -> Failure | None:
         return Failure(**json.loads(self._store.get("failure"))) if self._store.check(["failure"]) else None
@@ -132,8 +135,8 @@ class Watchdog:
                 self._store.set(f"pulse/{self._rank}", json.dumps(self._pulse(counts, now - changed)))
                 if self._rank == 0:
                     self._judge(now)
-                    if step != self.step:
-                        status.report(step=(step := self.step))
+                    if self.step is not None and step != self.step:
+                        status.report(Stepped(step := self.step))
                 elif not self._hear_rank_zero(now):
                     break
                 if failure := self._posted_failure():
@@ -188,19 +191,13 @@ class Watchdog:
         while not self._stopping.wait(self._interval):
             if time.monotonic() - self._last_contact > self.timeout + 2 * self._interval:
                 message = f"rank 0 on {self._hosts[0]} gave no sign of life for {self.timeout:g} s."
-                self.on_failure(Failure(message, kind="hang", hosts=self._hosts[:1], step=self.step))
+                self.on_failure(Failure(message, kind=Kind.HANG, hosts=self._hosts[:1], step=self.step, speaker=1))
 
     def end_job(self, failure: Failure) -> NoReturn:
         _EXITING.acquire()
-        if not status.report(failure=failure.to_dict()) and self._rank == speaker(failure, self._hosts):
-            tell(f"error: {failure}")
+        status.announce(failure, self._rank)
         self.leave_together(5)
         os._exit(failure.exit_code)
 
 
 _EXITING = threading.Lock()
-
-
-def speaker(failure: Failure, hosts: Sequence[str]) -> int:
-    """The rank that prints a failure: rank 0, unless the failure is that it has gone."""
-    return int(len(hosts) > 1 and failure.message.startswith(f"rank 0 on {hosts[0]} gave no sign of life"))

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.console import tell
-from seatrial.base.errors import Failure
+from seatrial.base.errors import Failure, UsageError
 from seatrial.launch.job import launch
-from seatrial.launch.options import LaunchOptions
-from seatrial.launch.placement import place
-from seatrial.launch.survey import Survey
+from seatrial.launch.placement import Placement, place
+from seatrial.launch.session import Session
+from seatrial.protocol import Kind
 from seatrial.results.folder import set_result_aside
 from seatrial.results.result import FAIL, INTERRUPTED, PASS, SKIP, Check, Result, read_result
 from seatrial.spec.case import Benchmark, Case, cases
@@ -21,37 +21,40 @@ from seatrial.spec.case import Benchmark, Case, cases
 _RATES = ("tokens_per_second", "samples_per_second")
 
 
-def scaled_options(survey: Survey, options: LaunchOptions, scales: list[int]) -> list[LaunchOptions]:
+def scaled_placements(session: Session, scales: list[int]) -> list[Placement]:
     """A scale counts nodes; on a lone host, ranks."""
-    lone_host = len(place(survey, replace(options, nodes=None)).hosts) == 1
-    return [
+    options, lone_host = session.options, len(session.placement.hosts) == 1
+    if scales and (options.nodes or (options.nproc_per_node and lone_host)):
+        raise UsageError("--scale sets the nodes or, on one host, the ranks. Leave out --nodes or -n.")
+    scaled = (
         replace(options, nproc_per_node=scale) if lone_host else replace(options, nodes=scale)
         for scale in sorted(set(scales))
-    ] or [options]
+    )
+    return [place(session.survey, each) for each in scaled] or [session.placement]
 
 
 def run_benchmarks(
-    survey: Survey, launches: list[LaunchOptions], model: str, flags: list[str], folder: Path
+    session: Session, placements: list[Placement], model: str, flags: list[str], folder: Path
 ) -> tuple[Result, int | None]:
     """The summary, and the exit code of a signal if one stopped the runs."""
-    sizes = [place(survey, options).world_size for options in launches]
+    sizes = [placement.world_size for placement in placements]
     result = Result("benchmark", config={"model": model, "case_flags": flags, "ranks": sizes}, summary={"runs": []})
     for case, script, benchmark in _benchmarks():
         first: dict[str, Any] | None = None
-        for options, size in zip(launches, sizes, strict=True):
+        for placement, size in zip(placements, sizes, strict=True):
             name, home = f"{benchmark.name} x{size}", folder / f"{benchmark.name}-{size}"
             if reason := _reason_to_skip(case, benchmark, model, size):
                 result.checks.append(Check(name, SKIP, reason))
                 result.summary["runs"].append({"name": benchmark.name, "ranks": size, "verdict": SKIP})
                 continue
             tell(f"benchmark: {name}")
-            if not options.dry_run:
+            if not session.options.dry_run:
                 set_result_aside(home)
             arguments = [
                 word.replace("{output_dir}", str(home)) for word in (*case.job_arguments, *benchmark.arguments)
             ]
             command = [sys.executable, str(script), *arguments, f"--model={model}", *flags, f"--output_dir={home}"]
-            code = launch(command, options, case.name)
+            code = launch(session, command, case.name, placement)
             run = (
                 read_result(home)
                 if (home / "result.json").exists()
@@ -69,7 +72,7 @@ def run_benchmarks(
                 {"device": run.topology.get("device")} if run.topology else result.topology,
             )
             if run.verdict == INTERRUPTED or code > 128:
-                result.add_failure(Failure(f"stopped during {name}", kind="interrupted"))
+                result.add_failure(Failure(f"stopped during {name}", kind=Kind.INTERRUPTED))
                 return result, code
             detail = (
                 "; ".join(f"{check.name}: {check.detail}" for check in run.checks if check.status == FAIL)

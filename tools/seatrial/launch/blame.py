@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from seatrial.base.console import some
 from seatrial.base.errors import Failure
+from seatrial.protocol import Kind
 
 
 @dataclass
@@ -33,25 +34,25 @@ def name_ranks(ranks: list[Rank]) -> str:
 def blame(ranks: list[Rank], dead_hosts: list[str]) -> Failure | None:
     """Causes come before their effects: the ranks that only lost a peer are named last."""
     if dead_hosts:
-        return Failure(f"lost {some(dead_hosts)}: the scheduler no longer lists it", kind="lost", hosts=dead_hosts)
+        return Failure(f"lost {some(dead_hosts)}: the scheduler no longer lists it", kind=Kind.LOST, hosts=dead_hosts)
     # srun kills the ranks that did start when it cannot start the others.
     if (absent := [rank for rank in ranks if not rank.joined]) and len(absent) < len(ranks):
         what = absent[0].lost or "did not start"
-        return Failure(f"{name_ranks(absent)} {what}", kind="lost", hosts=[rank.host for rank in absent])
+        return Failure(f"{name_ranks(absent)} {what}", kind=Kind.LOST, hosts=[rank.host for rank in absent])
     if lost := [rank for rank in ranks if rank.lost and rank.exit_code is None and not rank.ended_by_us]:
-        return Failure(f"{name_ranks(lost)} {lost[0].lost}", kind="lost", hosts=[rank.host for rank in lost])
+        return Failure(f"{name_ranks(lost)} {lost[0].lost}", kind=Kind.LOST, hosts=[rank.host for rank in lost])
     failed = sorted((rank for rank in ranks if rank.exit_code and not rank.ended_by_us), key=lambda rank: rank.heard)
     reports = [rank.failure for rank in ranks if rank.failure]
     if killed := [rank for rank in failed if rank.exit_code and rank.exit_code < 0]:
         number = -(killed[0].exit_code or 0)
         hint = " If nobody sent it, look for an out-of-memory kill in that host's log." * (number == signal.SIGKILL)
         message = f"{name_ranks(killed)} died of signal {number} ({signal.strsignal(number)}).{hint}"
-        return Failure(message, kind="killed", exit_code=128 + number, hosts=[rank.host for rank in killed])
-    if causes := [report for report in reports if report.kind not in ("peer", "interrupted")]:
+        return Failure(message, kind=Kind.KILLED, exit_code=128 + number, hosts=[rank.host for rank in killed])
+    if causes := [report for report in reports if report.kind not in (Kind.PEER, Kind.INTERRUPTED)]:
         return causes[0]
     if unexplained := [rank for rank in failed if not rank.failure]:
         first = unexplained[0]
-        kind = "usage" if first.exit_code == 2 else "exit"
+        kind = Kind.USAGE if first.exit_code == 2 else Kind.EXIT
         message = f"{name_ranks([first])} exited with code {first.exit_code}"
-        return Failure(message, kind=kind, exit_code=first.exit_code, hosts=[first.host] * (kind != "usage"))
+        return Failure(message, kind=kind, exit_code=first.exit_code, hosts=[first.host] * (kind is not Kind.USAGE))
     return reports[0] if reports else None

@@ -3,27 +3,28 @@
 """The launcher's command line and environment. Pure."""
 
 import re
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seatrial.base.errors import UsageError
+from seatrial.base.secrets import redact
 from seatrial.cluster.cpus import threads_per_rank
-from seatrial.cluster.ranks import LOOPBACK, STANDARD_VARIABLES, master_port
+from seatrial.cluster.mpiexec import Step, mpiexec_line
+from seatrial.cluster.ranks import LOOPBACK, master_port
 from seatrial.cluster.sites import site_variables
+from seatrial.cluster.variables import STANDARD_VARIABLES, job_context
 from seatrial.launch.options import LaunchOptions
 from seatrial.launch.placement import Placement
 from seatrial.launch.survey import Survey
+from seatrial.protocol import JobContext, variable
 
-HOSTFILE = "<hostfile>"
-"""Stands for a file of the chosen hosts, where they are too many for one argument."""
-
-_MAX_HOSTS_ARGUMENT = 32_000
 # Open MPI passes on only the variables that are named.
 _FORWARDED = re.compile(
     r"(PATH|LD_LIBRARY_PATH|PYTHON\w+|(SEATRIAL|MASTER|OMP|NCCL|GLOO|FI|CCL|ZE|TORCH|PYTORCH|HF|MLFLOW|WANDB|AWS)_\w+"
     r"|PBS_JOBID|\w+_(proxy|PROXY))"
 )
-_SET_AT_START = ("SEATRIAL_SUPERVISOR", "SEATRIAL_RUN_ID", "SEATRIAL_ATTEMPT", "SEATRIAL_OUTPUT_DIR")
+_SET_AT_START = tuple(map(variable, ("supervisor", "run_id", "attempt", "output_dir")))
 # Left over from an outer launcher, these would outrank what ours sets.
 _STALE = (*STANDARD_VARIABLES, "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 
@@ -32,41 +33,50 @@ _STALE = (*STANDARD_VARIABLES, "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK"
 class Line:
     words: list[str]
     env: dict[str, str] = field(repr=False)
+    hostfile: str = ""
+    """The text of the file that HOSTFILE stands for."""
     supervised: bool = True
     """False where HyperPod restarts the step itself, and must see its failures."""
 
+    def __str__(self) -> str:
+        return redact(shlex.join(self.words))
 
-def rank_line(survey: Survey, options: LaunchOptions, placement: Placement, command: Sequence[str]) -> Line:
+
+def rank_line(
+    survey: Survey, options: LaunchOptions, placement: Placement, command: Sequence[str], *, auto_resume: bool = True
+) -> Line:
     """Run `command` as every rank, each under a keeper that gives it the standard variables."""
     env = _environment(survey, placement)
     keeper = ["-m", "seatrial.launch.keeper"]
-    if placement.launcher == "torchrun":
+    if placement.is_local:
         env.setdefault("OMP_NUM_THREADS", str(_local_threads(survey, placement)))
         # torchrun would read $$ and $local_rank in these as its own macros.
         escaped = [re.sub(r"\$(?=\$|\{?local_rank)|(?<=\$)\$", "$$", word) for word in command]
         bind = f"--cpu-bind={_local_binding(options.cpu_bind, placement.per_node)}"
         return Line([*_torchrun(survey, placement), *keeper, bind, "--", *escaped], env)
-    auto_resume = survey.site.auto_resume and placement.launcher == "srun" and not options.auto_retry
-    words = _spread(survey, placement, env, options.cpu_bind)
-    if placement.launcher == "srun":
-        words += ["--kill-on-bad-exit=1", *(["--auto-resume=1"] if auto_resume else [])]
-    return Line([*words, survey.python, *keeper, "--", *command], env, supervised=not auto_resume)
+    resumes = auto_resume and survey.site.auto_resume and not options.auto_retry and placement.launcher != "mpiexec"
+    step = replace(_step(survey, placement, env, options.cpu_bind), ends_together=True, auto_resume=resumes)
+    words = [*_spread(survey, placement.launcher, step), survey.python, *keeper, "--", *command]
+    return Line(words, env, step.hostfile_text(), supervised=not resumes)
 
 
-def host_line(survey: Survey, launcher: str, hosts: list[str], command: Sequence[str]) -> Line:
+def host_line(survey: Survey, placement: Placement, command: Sequence[str]) -> Line:
     """Run `command` once on each host, as it is."""
-    placement = Placement(launcher, hosts, 1)
+    placement = Placement(placement.launcher, placement.hosts, 1)
     env = _environment(survey, placement)
-    return Line([*([] if launcher == "torchrun" else _spread(survey, placement, env, "none")), *command], env)
+    if placement.is_local:
+        return Line(list(command), env)
+    step = _step(survey, placement, env, "none")
+    return Line([*_spread(survey, placement.launcher, step), *command], env, step.hostfile_text())
 
 
 def _environment(survey: Survey, placement: Placement) -> dict[str, str]:
     env = {name: value for name, value in survey.env.items() if name not in _STALE and not name.startswith("PET_")}
     env |= site_variables(survey.site, survey.machine, env)
-    if survey.accelerators:  # So that a rank which finds none fails, and does not pass on the CPU.
-        env.setdefault("SEATRIAL_GPUS_PER_NODE", str(survey.accelerators))
-    # PALS tells a rank no world size.
-    return env | {"SEATRIAL_WORLD_SIZE": str(placement.world_size), "PYTHONUNBUFFERED": "1"}
+    # PALS tells a rank no world size. With the count of GPUs, a rank that finds none does not pass on the CPU.
+    stated = job_context(env).gpus_per_node
+    gpus = survey.accelerators or None if stated is None else stated
+    return env | JobContext(world_size=placement.world_size, gpus_per_node=gpus).encode() | {"PYTHONUNBUFFERED": "1"}
 
 
 def _local_threads(survey: Survey, placement: Placement) -> int:
@@ -93,49 +103,15 @@ def _torchrun(survey: Survey, placement: Placement) -> list[str]:
     return [*words, "--standalone", f"--local-addr={address}"]
 
 
-def _spread(survey: Survey, placement: Placement, env: dict[str, str], how: str) -> list[str]:
-    size, per_node = str(placement.world_size), str(placement.per_node)
+def _step(survey: Survey, placement: Placement, env: dict[str, str], cpu_bind: str) -> Step:
     site = survey.site
-    if how == "auto" and site.cpu_bind and placement.per_node <= (site.accelerators or placement.per_node):
-        how = site.cpu_bind if placement.launcher == (site.launcher or placement.launcher) else how
-    hosts = ",".join(f"{host}:{per_node}" if _is_open_mpi(survey, placement) else host for host in placement.hosts)
-    hosts = hosts if len(hosts) <= _MAX_HOSTS_ARGUMENT else HOSTFILE
-    if placement.launcher == "srun":
-        return _srun(survey, placement, hosts, how)
-    cores = survey.machine.cores // placement.per_node
-    if how == "auto" and not cores:
-        how = "none"
-    if survey.mpi == "pals":
-        kind, _, depth = (f"depth:{cores}" if how == "auto" else how).partition(":")
-        binding = ["--cpu-bind", "depth", "--depth", depth] if kind == "depth" and depth else ["--cpu-bind", how]
-        where = ["--hostfile" if hosts == HOSTFILE else "--hosts", hosts]
-        # PALS would copy the interpreter to each node, away from its virtual environment.
-        return ["mpiexec", "--envall", "--no-transfer", "-n", size, "--ppn", per_node, *where, *binding]
-    if survey.mpi == "openmpi":
-        mapping = f"ppr:{per_node}:node" + (f":PE={cores}" if how == "auto" else "")
-        names = sorted({*filter(_FORWARDED.fullmatch, env), *site.variables, *_SET_AT_START})
-        where = ["--hostfile" if hosts == HOSTFILE else "--host", hosts]
-        binding = ["--map-by", mapping, "--bind-to", "core" if how == "auto" else how]
-        return ["mpiexec", "-n", size, *where, *binding, *(word for name in names for word in ("-x", name))]
-    where = ["-f" if hosts == HOSTFILE else "-hosts", hosts]
-    return ["mpiexec", "-n", size, "-ppn", per_node, *where, "-bind-to", f"core:{cores}" if how == "auto" else how]
+    suits_site = placement.per_node <= (site.accelerators or placement.per_node)
+    if cpu_bind == "auto" and site.cpu_bind and suits_site and site.launcher in (None, placement.launcher):
+        cpu_bind = site.cpu_bind
+    names = sorted({*filter(_FORWARDED.fullmatch, env), *site.variables, *_SET_AT_START})
+    mpi = survey.mpi if placement.launcher == "mpiexec" else None
+    return Step(placement.hosts, placement.per_node, cpu_bind, survey.machine.cores, mpi, names)
 
 
-def _is_open_mpi(survey: Survey, placement: Placement) -> bool:
-    return placement.launcher == "mpiexec" and survey.mpi == "openmpi"
-
-
-def hostfile_text(survey: Survey, placement: Placement) -> str:
-    slots = f" slots={placement.per_node}" if _is_open_mpi(survey, placement) else ""
-    return "".join(f"{host}{slots}\n" for host in placement.hosts)
-
-
-def _srun(survey: Survey, placement: Placement, hosts: str, how: str) -> list[str]:
-    words = ["srun", f"--nodes={len(placement.hosts)}", f"--ntasks={placement.world_size}"]
-    words.append(f"--ntasks-per-node={placement.per_node}")
-    if placement.hosts != survey.allocation.hosts:
-        words.append(f"--nodelist={hosts}")
-    if cpus := survey.allocation.cpus_per_node:
-        words.append(f"--cpus-per-task={cpus // placement.per_node}")
-    # --overlap: the step of a failed attempt may hold its CPUs for a while yet.
-    return [*words, f"--cpu-bind={'cores' if how == 'auto' else how}", "--overlap", "--export=ALL"]
+def _spread(survey: Survey, launcher: str, step: Step) -> list[str]:
+    return survey.scheduler.command_line(step) if launcher == survey.scheduler.launcher else mpiexec_line(step)

@@ -1,92 +1,150 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""A whole job: its attempts, and the record of them."""
+"""A whole job: one attempt after another, until one succeeds or no retry could help."""
 
-import shlex
-import socket
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
 
 from seatrial.base import flags
 from seatrial.base.console import say, tell
-from seatrial.base.errors import Failure
-from seatrial.base.secrets import redact
-from seatrial.cluster import network
-from seatrial.cluster.allocation import integer_variable, restart_count
-from seatrial.launch import recovery, scheduler
-from seatrial.launch.command import Line, rank_line
-from seatrial.launch.options import LaunchOptions
-from seatrial.launch.placement import Placement, place
-from seatrial.launch.record import record_attempts
-from seatrial.launch.supervisor import STOP_SIGNALS, Attempt, Supervisor, caught_signals
-from seatrial.launch.survey import Survey, take_survey
+from seatrial.base.status import print_failure
+from seatrial.cluster.variables import job_context
+from seatrial.launch import record, recovery
+from seatrial.launch.attempt import Attempt
+from seatrial.launch.placement import Placement
+from seatrial.launch.session import Session, Task
+from seatrial.protocol import JobContext, Kind
 from seatrial.results.folder import default_folder, new_run_id
+from seatrial.results.result import Result
 from seatrial.spec.pins import pins
 
 
-def launch(command: Sequence[str], options: LaunchOptions, case: str | None = None) -> int:
-    """Run `command` as every rank of a job, and return the job's exit code."""
-    survey = take_survey(options)
-    placement = place(survey, options)
-    if options.dry_run:
-        say(printed(rank_line(survey, options, placement, command)))
-        return 0
-    timeout = _timeout(command)
-    run_id = survey.env.get("SEATRIAL_RUN_ID") or new_run_id(survey.allocation.job_id)
-    first = integer_variable(survey.env, "SEATRIAL_ATTEMPT") or 0
-    variables = {"SEATRIAL_RUN_ID": run_id, "SEATRIAL_OUTPUT_DIR": survey.env.get("SEATRIAL_OUTPUT_DIR", "")}
-    attempts: list[Attempt] = []
-    decisions: list[str] = []
-    left_out: list[str] = []
-    decision = recovery.Decision("", placement)
-    await_master(placement, timeout)
-    with caught_signals() as signals:
-        while decision.placement:
-            placement = decision.placement
-            line = rank_line(survey, options, placement, command)
-            line = replace(line, env=line.env | variables | {"SEATRIAL_ATTEMPT": str(first + len(attempts))})
-            tell(printed(line))
-            attempts.append(attempt := Supervisor(survey, placement, timeout, signals).run(line))
-            variables["SEATRIAL_OUTPUT_DIR"] = attempt.news.get("output_dir", variables["SEATRIAL_OUTPUT_DIR"])
-            signals[:] = [number for number in signals if number in STOP_SIGNALS]
-            decision = _next(survey, options, placement, attempts, left_out)
-            if signals:
-                decision = recovery.Decision("")
-            decisions.append(decision.reason)
+@dataclass(frozen=True)
+class Outcome:
+    last: Attempt
+    folder: Path | None
+    result: Result | None
+
+
+class Job:
+    def __init__(self, session: Session, task: Task, retries: int = 0, case: str | None = None) -> None:
+        self._session, self._task, self._retries, self._case = session, task, retries, case
+        self._run_id = task.context.run_id or new_run_id(session.survey.scheduler.job_id)
+        self._attempts: list[Attempt] = []
+        self._decisions: list[recovery.Decision] = []
+        self._left_out: list[str] = []
+
+    def run(self) -> Outcome:
+        placement: Placement | None = self._task.placement
+        while placement:
+            task = replace(self._task, placement=placement, context=self._next_context())
+            self._tell(str(self._session.line(task)))
+            self._attempts.append(attempt := self._session.run(task))
+            self._decisions.append(decision := self._decide(placement))
             if attempt.failure and decision.placement:
-                tell(f"attempt {first + len(attempts)} failed: {attempt.failure.message}")
+                self._tell(f"attempt {task.context.attempt + 1} failed: {attempt.failure.message}")
             if decision.reason:
-                tell(decision.reason)
-        last = attempts[-1]
-        folder = _folder(command, options, case, variables, last) if placement.leads else None
-        if last.failure and (folder is None or last.failure.kind == "usage"):  # Otherwise the verdict says it.
-            tell(("" if last.failure.kind == "interrupted" else "error: ") + last.failure.message)
-        if folder:
-            record_attempts(folder, case or "launch", run_id, attempts, decisions, line.supervised)
-        if decision.start_over and scheduler.can_start_over(survey):
-            following = variables | {"SEATRIAL_ATTEMPT": str(first + len(attempts))}
-            tell(f"{scheduler.start_over(survey, left_out, following)} without {','.join(left_out)}")
+                self._tell(decision.reason)
+            placement = decision.placement
+        folder = self._folder()
+        reasons = [decision.reason for decision in self._decisions]
+        result = (
+            record.record(folder, self._case or "launch", self._run_id, self._attempts, reasons) if folder else None
+        )
+        return Outcome(self._attempts[-1], folder, result)
+
+    def start_over_if_due(self) -> None:
+        """Call last: the scheduler may end this job at once."""
+        scheduler = self._session.survey.scheduler
+        if self._decisions[-1].start_over and (how := scheduler.start_over(self._left_out, self._next_context())):
+            self._tell(f"{how} without {','.join(self._left_out)}")
+
+    def _next_context(self) -> JobContext:
+        first, folder = self._task.context, self._named_folder()
+        return msgspec.structs.replace(
+            first,
+            run_id=self._run_id,
+            output_dir=str(folder) if folder else None,
+            attempt=first.attempt + len(self._attempts),
+        )
+
+    def _decide(self, placement: Placement) -> recovery.Decision:
+        failure = self._attempts[-1].failure
+        if failure is None or failure.kind is Kind.INTERRUPTED or self._session.interruption or not self._retries:
+            return recovery.Decision("")
+        if failure.kind in (Kind.USAGE, Kind.VERDICT):
+            return recovery.Decision("not retried: another attempt would end the same way")
+        if self._earlier_failures() + len(self._attempts) > self._retries:
+            return recovery.Decision(f"not retried: all {self._retries} retries are used up")
+        bad = recovery.bad_hosts(self._session, placement, failure)
+        self._left_out += bad
+        return recovery.decide(self._attempts, placement, bad)
+
+    def _earlier_failures(self) -> int:
+        """Under earlier launchers of this job. A requeue after a preemption is none, and passes on no variable."""
+        folder = self._folder()
+        return max(self._task.context.attempt, len(record.failed_attempts(folder, self._run_id)) if folder else 0)
+
+    def _named_folder(self) -> Path | None:
+        given = self._task.context.output_dir
+        named = (attempt.folder for attempt in reversed(self._attempts) if attempt.folder)
+        return next(named, Path(given) if given else None)
+
+    def _folder(self) -> Path | None:
+        failure = self._attempts[-1].failure
+        if not self._task.placement.leads:
+            return None
+        if named := self._named_folder():
+            return named
+        # No rank got as far as naming a folder. A case still owes a verdict, and retries a record.
+        if (failure and failure.kind is Kind.USAGE) or not (self._retries or (self._case and failure)):
+            return None
+        stated = flags.value_of("--output_dir", self._task.command) if self._case else None
+        return Path(stated) if stated else default_folder(self._case or "launch", self._run_id)
+
+    def _tell(self, text: str) -> None:
+        if self._task.log:
+            print(text, file=self._task.log, flush=True)
+        else:
+            tell(text)
+
+
+def launch(
+    session: Session, command: Sequence[str], case: str | None = None, placement: Placement | None = None
+) -> int:
+    """Run `command` as every rank of a job, say how it ended, and return its exit code."""
+    inherited, retries = job_context(session.survey.env), session.options.auto_retry
+    context = JobContext(run_id=inherited.run_id, output_dir=inherited.output_dir, attempt=inherited.attempt)
+    task = Task(
+        command, placement or session.placement, patience=_timeout(command), context=context, auto_resume=not retries
+    )
+    if session.options.dry_run:
+        say(str(session.line(task)))
+        return 0
+    job = Job(session, task, retries, case)
+    outcome = job.run()
+    _show(outcome)
+    job.start_over_if_due()
     # A case's exit code is its verdict's; any other command keeps its own.
-    has_verdict = case or "output_dir" in last.news
-    return 1 if has_verdict and last.failure and last.failure.kind == "killed" else last.exit_code
+    last = outcome.last
+    return 1 if (case or last.folder) and last.failure and last.failure.kind is Kind.KILLED else last.exit_code
 
 
-def printed(line: Line) -> str:
-    return redact(shlex.join(line.words))
-
-
-def await_master(placement: Placement, timeout: float) -> None:
-    """torchrun would wait for node 0 as well, but end in a traceback that names neither side."""
-    if (peers := placement.peers) and peers.node_rank:
-        try:
-            network.connect(peers.master, peers.port, timeout).close()
-        except OSError as error:
-            raise Failure(
-                f"{socket.gethostname()} found nobody at {peers.master}:{peers.port} within {timeout:g} s "
-                f"({error.strerror or error}). Is node 0 running, and is that its name?"
-            ) from None
+def _show(outcome: Outcome) -> None:
+    last, result = outcome.last, outcome.result
+    if last.failure and (result is None or last.failure.kind is Kind.USAGE):  # Otherwise the verdict says it.
+        print_failure(last.failure)
+    if result is None:
+        return
+    for check in result.checks:
+        if check.name == record.RETRIED:
+            say(check.detail)
+    if not record.ranks_showed_verdict(last):
+        result.show(outcome.folder)
 
 
 def _timeout(command: Sequence[str]) -> float:
@@ -94,30 +152,3 @@ def _timeout(command: Sequence[str]) -> float:
         return flags.SECONDS(flags.value_of("--timeout", command) or "")
     except ArgumentTypeError:  # Absent, or the command's own business to refuse.
         return pins().timeout_seconds
-
-
-def _next(
-    survey: Survey, options: LaunchOptions, placement: Placement, attempts: list[Attempt], left_out: list[str]
-) -> recovery.Decision:
-    failure = attempts[-1].failure
-    if failure is None or failure.kind == "interrupted" or not options.auto_retry:
-        return recovery.Decision("")
-    if failure.kind in ("usage", "verdict"):
-        return recovery.Decision("not retried: another attempt would end the same way")
-    if restart_count(survey.env) + len(attempts) > options.auto_retry:
-        return recovery.Decision(f"not retried: all {options.auto_retry} retries are used up")
-    bad = recovery.bad_hosts(survey, placement, failure)
-    left_out += bad
-    return recovery.decide(attempts, placement, bad)
-
-
-def _folder(
-    command: Sequence[str], options: LaunchOptions, case: str | None, variables: dict[str, str], last: Attempt
-) -> Path | None:
-    if variables["SEATRIAL_OUTPUT_DIR"]:
-        return Path(variables["SEATRIAL_OUTPUT_DIR"])
-    # No rank got as far as naming a folder. A case still owes a verdict, and retries a record.
-    if (last.failure and last.failure.kind == "usage") or not (options.auto_retry or (case and last.failure)):
-        return None
-    stated = flags.value_of("--output_dir", command) if case else None
-    return Path(stated) if stated else default_folder(case or "launch", variables["SEATRIAL_RUN_ID"])

@@ -8,7 +8,6 @@ how the rank is doing, and leaves no process behind.
 
 import contextlib
 import ctypes
-import json
 import os
 import select
 import signal
@@ -19,12 +18,15 @@ import tempfile
 import time
 from typing import IO
 
-from seatrial.base import status
+from seatrial import protocol
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
+from seatrial.base.status import print_failure
 from seatrial.cluster import cpus, network
-from seatrial.cluster.ranks import LOOPBACK, Ranks, detect_ranks, master_address, master_port
+from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port
+from seatrial.cluster.variables import Ranks
 from seatrial.launch.link import Link
+from seatrial.protocol import ToKeeper
 
 PASSED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _HEARTBEAT_SECONDS = 1.0
@@ -37,24 +39,26 @@ def main(words: list[str]) -> int:
     if words[0].startswith("--cpu-bind="):
         _bind(words.pop(0).partition("=")[2], ranks)
     command = words[1:] if words[0] == "--" else words
-    supervisor = env.pop("SEATRIAL_SUPERVISOR", "")
-    link = _connect(*supervisor.split()) if supervisor else None
-    with network.reserve_port() as holder, tempfile.NamedTemporaryFile("r", prefix="seatrial-") as events:
+    supervisor = env.pop(protocol.variable("supervisor"), "").split()
+    link = _connect(*supervisor) if supervisor else None
+    with network.reserve_port() as holder, tempfile.NamedTemporaryFile("rb", prefix="seatrial-") as events:
         if link:
-            link.send(token=supervisor.split()[0], rank=ranks.rank, port=holder.getsockname()[1])
-            meeting = _await_start(link)
-            if meeting is None:
+            link.send(protocol.Hello(supervisor[0], ranks.rank, holder.getsockname()[1]))
+            start = _await_start(link)
+            if start is None:
                 return 0
-            env[status.VARIABLE] = events.name
+            env |= protocol.JobContext(status_file=events.name, host=start.host).encode()
         else:
-            meeting = {"MASTER_ADDR": master_address(env, ranks) or LOOPBACK, "MASTER_PORT": str(master_port(env))}
+            start = protocol.Start(master_address(env, ranks) or LOOPBACK, None, None)
+        env.setdefault("MASTER_ADDR", start.master_address)
+        env.setdefault("MASTER_PORT", str(start.master_port or master_port(env)))
         if ranks.rank or sys.platform != "linux":  # Only Linux lets the store bind a held port.
             holder.close()
-        code = _run(command, meeting | env | ranks.variables(), link, events)
+        code = _run(command, env | ranks.variables(), link, events)
     if link is None:
         return 128 - code if code < 0 else code
     # The supervisor has the code and ends the job in good order. The launcher would only add noise.
-    link.send(exit=code)
+    link.send(protocol.Exited(code))
     with contextlib.suppress(OSError):
         link.socket.shutdown(socket.SHUT_WR)
     while link.receive() is not None:
@@ -78,10 +82,10 @@ def _bind(how: str, ranks: Ranks) -> None:
         raise UsageError(f"--cpu-bind={how}: {socket.gethostname()} offers only the CPUs {cpus.affinity()}") from None
 
 
-def _connect(_token: str, port: str, *addresses: str) -> Link | None:
+def _connect(_token: str, port: str, *addresses: str) -> Link[ToKeeper] | None:
     for address in addresses:
         with contextlib.suppress(OSError):
-            return Link(socket.create_connection((address, int(port)), timeout=10))
+            return Link(socket.create_connection((address, int(port)), timeout=10), ToKeeper)
     tell(
         f"warning: {socket.gethostname()} cannot reach the launcher at {addresses[-1]}:{port}, "
         "so this rank runs unsupervised. Check the firewall, or launch from a compute node."
@@ -89,27 +93,31 @@ def _connect(_token: str, port: str, *addresses: str) -> Link | None:
     return None
 
 
-def _await_start(link: Link) -> dict[str, str] | None:
+def _await_start(link: Link[ToKeeper]) -> protocol.Start | None:
     while select.select([link.socket], [], [])[0] and (messages := link.receive()) is not None:
         if messages:
-            return messages[0]["start"] if len(messages) == 1 and "start" in messages[0] else None
+            return messages[0] if len(messages) == 1 and isinstance(messages[0], protocol.Start) else None
     return None
 
 
-def _die_with_keeper() -> None:
-    os.setpgid(0, 0)
+def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _run(command: list[str], env: dict[str, str], link: Link | None, events: IO[str]) -> int:
+def _become_rank() -> None:
+    os.setpgid(0, 0)
+    die_with_parent()
+
+
+def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes]) -> int:
     try:
-        child = subprocess.Popen(command, env=env, preexec_fn=_die_with_keeper)  # noqa: PLW1509 - no threads here
+        child = subprocess.Popen(command, env=env, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
     except OSError as error:
         failure = UsageError(f"cannot run {command[0]} on {socket.gethostname()}: {error.strerror}")
         if link is None:
             raise failure from None
-        link.send(event={"failure": failure.to_dict()})
+        link.send(failure.event())
         return failure.exit_code
 
     def pass_on(number: int, _frame: object = None) -> None:
@@ -123,26 +131,27 @@ def _run(command: list[str], env: dict[str, str], link: Link | None, events: IO[
     received: list[int] = []
     for number in PASSED_SIGNALS:
         signal.signal(number, on_signal)
-    unfinished_line, last_heartbeat = "", 0.0
+    unfinished_line, last_heartbeat = b"", 0.0
     while link:
         ended = child.poll() is not None
-        *lines, unfinished_line = (unfinished_line + events.read()).split("\n")
+        *lines, unfinished_line = (unfinished_line + events.read()).split(b"\n")
         for line in lines:
-            link.send(event=json.loads(line))
+            link.send(protocol.decode(line, protocol.Event))
         while received:
-            link.send(signalled=received.pop())
+            link.send(protocol.Signalled(received.pop()))
         if ended:
             break
         if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
             last_heartbeat = time.monotonic()
-            link.send()
+            link.send(protocol.Heartbeat())
         if select.select([link.socket], [], [], 0.1)[0]:
             messages = link.receive()
             if messages is None:  # Nobody is left to end this rank.
                 pass_on(signal.SIGKILL)
                 child.wait()
             for message in messages or ():
-                pass_on(message["signal"])
+                if isinstance(message, protocol.PassSignal):
+                    pass_on(message.number)
     code = child.wait()
     pass_on(signal.SIGKILL)
     return code
@@ -152,5 +161,5 @@ if __name__ == "__main__":
     try:
         sys.exit(main(sys.argv[1:]))
     except Failure as failure:
-        tell(f"error: {failure}")
+        print_failure(failure)
         sys.exit(failure.exit_code)

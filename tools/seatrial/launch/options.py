@@ -9,9 +9,13 @@ from pathlib import Path
 
 from seatrial.base.flags import Parser, integer
 from seatrial.cluster.hostlist import MAX_HOSTS
+from seatrial.cluster.schedulers import SCHEDULERS
 
 DEFAULT_RETRIES = 3
 MAX_RANKS_PER_NODE = 1024
+ANYWHERE = ("mpiexec", "torchrun")
+"""The launchers that need no scheduler."""
+LAUNCHERS = tuple(dict.fromkeys([*(kind.launcher for kind in SCHEDULERS if kind.launcher), *ANYWHERE]))
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ def add_host_options(parser: Parser) -> "argparse._ArgumentGroup":
     add = group.add_argument
     add("--nodes", type=integer(1, MAX_HOSTS), metavar="N", help="hosts to use (default: all but the spares)")
     add("--hostfile", type=Path, metavar="FILE", help="hosts, one a line: host, host:4 or host slots=4")
-    add("--launcher", type=str.lower, choices=("srun", "mpiexec", "torchrun"), help="default: by scheduler and site")
+    add("--launcher", type=str.lower, choices=LAUNCHERS, help="default: by scheduler and site")
     return group
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
-from seatrial.cluster.allocation import integer_variable
-from seatrial.cluster.machine import same_host
-from seatrial.cluster.ranks import LOOPBACK, detect_ranks, in_slurm_step, master_address, master_port
-from seatrial.launch.options import LaunchOptions
+from seatrial.cluster.machine import short_name
+from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port, scheduler_ranks
+from seatrial.cluster.schedulers import SCHEDULERS
+from seatrial.cluster.variables import integer_variable, job_context
+from seatrial.launch.options import ANYWHERE, LaunchOptions
 from seatrial.launch.survey import Survey
 
 _DEFAULT_PORT = 29500
@@ -36,6 +37,11 @@ class Placement:
     @property
     def world_size(self) -> int:
         return self.per_node * (self.peers.nodes if self.peers else len(self.hosts))
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this launcher starts ranks on its own host alone."""
+        return self.launcher == "torchrun"
 
     @property
     def leads(self) -> bool:
@@ -66,28 +72,22 @@ def place(survey: Survey, options: LaunchOptions) -> Placement:
 
 
 def _available(survey: Survey) -> dict[str, int | None]:
-    allocation = survey.allocation
-    slots = survey.listed or {host: allocation.slots.get(host) for host in allocation.hosts}
-    if survey.listed and allocation.scheduler in ("slurm", "pbs"):
-        ours = {_short(host): host for host in allocation.hosts}
-        if foreign := [host for host in slots if _short(host) not in ours]:
-            raise UsageError(f"the host file names {some(foreign)}, but the allocation has {some(allocation.hosts)}")
-        slots = {ours[_short(host)]: count for host, count in slots.items()}
-        if allocation.scheduler == "slurm":  # srun numbers the ranks in its own order of hosts.
-            slots = {host: slots[host] for host in allocation.hosts if host in slots}
-    excluded = {_short(host) for host in survey.env.get("SEATRIAL_EXCLUDE", "").split(",")}
-    return {host: count for host, count in slots.items() if _short(host) not in excluded}
-
-
-def _short(host: str) -> str:
-    return host if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()
+    scheduler = survey.scheduler
+    slots = survey.listed or {host: scheduler.slots.get(host) for host in scheduler.hosts}
+    if survey.listed and scheduler.launcher:
+        ours = {short_name(host): host for host in scheduler.hosts}
+        if foreign := [host for host in slots if short_name(host) not in ours]:
+            raise UsageError(f"the host file names {some(foreign)}, but the allocation has {some(scheduler.hosts)}")
+        slots = {ours[short_name(host)]: count for host, count in slots.items()}
+    excluded = set(map(short_name, job_context(survey.env).exclude.split(",")))
+    return {host: slots[host] for host in scheduler.in_rank_order(list(slots)) if short_name(host) not in excluded}
 
 
 def _ranks_per_node(survey: Survey, options: LaunchOptions, slots: dict[str, int | None]) -> int:
     fewest = min((count for count in slots.values() if count), default=None)
-    tasks = integer_variable(survey.env, "SLURM_NTASKS_PER_NODE")
+    tasks = survey.scheduler.tasks_per_node
     wanted = options.nproc_per_node or min(filter(None, (survey.accelerators, fewest)), default=tasks or 1)
-    limits = {"slots": fewest, "CPUs": survey.allocation.cpus_per_node}
+    limits = {"slots": fewest, "CPUs": survey.scheduler.cpus_per_node}
     for what, limit in limits.items():
         if limit and wanted > limit:
             raise UsageError(f"asked for {wanted} ranks per node, but a node of the allocation has {limit} {what}")
@@ -95,17 +95,16 @@ def _ranks_per_node(survey: Survey, options: LaunchOptions, slots: dict[str, int
 
 
 def _launcher(survey: Survey, options: LaunchOptions, hosts: list[str]) -> str:
-    scheduler = survey.allocation.scheduler
-    only_here = len(hosts) == 1 and (
-        hosts[0] in ("localhost", LOOPBACK) or same_host(hosts[0], survey.machine.hostname)
-    )
-    launcher = options.launcher or (survey.site.launcher if scheduler == survey.site.scheduler else None)
-    if launcher is None and scheduler == "slurm":
-        launcher = "srun"
-    elif launcher is None:
-        launcher = "torchrun" if only_here and not (scheduler == "pbs" and survey.mpi) else "mpiexec"
-    if launcher == "srun" and scheduler != "slurm":
-        raise UsageError("srun needs a Slurm allocation. Use sbatch or salloc first.")
+    scheduler = survey.scheduler
+    only_here = len(hosts) == 1 and short_name(hosts[0]) in ("localhost", LOOPBACK, short_name(survey.machine.hostname))
+    launcher = options.launcher or (survey.site.launcher if scheduler.name == survey.site.scheduler else None)
+    if launcher is None:
+        lacks_mpi = scheduler.launcher == "mpiexec" and not survey.mpi
+        own = None if lacks_mpi else scheduler.launcher
+        launcher = own or ("torchrun" if only_here else "mpiexec")
+    if launcher not in (scheduler.launcher, *ANYWHERE):
+        owner = next(kind for kind in SCHEDULERS if kind.launcher == launcher)
+        raise UsageError(f"{launcher} needs a {owner.name} allocation. Use {owner.submit_command} first.")
     if launcher == "torchrun" and not only_here:
         raise UsageError(
             f"torchrun starts ranks on this host only, and the job has {some(hosts)}. Choose another --launcher, "
@@ -123,10 +122,10 @@ def _peers(survey: Survey) -> Peers | None:
         if master is None:
             raise UsageError("PET_NNODES is set, so PET_MASTER_ADDR must name node 0")
         return Peers(nodes, node_rank, master, integer_variable(env, "PET_MASTER_PORT", "MASTER_PORT") or _DEFAULT_PORT)
-    if in_slurm_step(env):
+    if scheduler_ranks(env):
         tasks = detect_ranks(env)
         # A shell from `srun --pty` is a step of one task, and launches across the whole allocation.
-        if tasks.size == 1 and "SLURM_PTY_PORT" in env:
+        if tasks.size == 1 and survey.scheduler.is_interactive_shell():
             return None
         if tasks.local_size > 1:
             raise UsageError(f"srun started {tasks.local_size} launchers on this node. Use --ntasks-per-node=1.")

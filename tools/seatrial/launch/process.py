@@ -13,13 +13,14 @@ from typing import Any
 import psutil
 
 from seatrial.base.errors import UsageError
-from seatrial.launch.command import HOSTFILE, Line
+from seatrial.cluster.mpiexec import HOSTFILE
+from seatrial.launch.command import Line
 
 
 @contextlib.contextmanager
-def started(line: Line, hostfile: str, **popen_options: Any) -> Iterator["subprocess.Popen[Any]"]:
+def started(line: Line, **popen_options: Any) -> Iterator["subprocess.Popen[Any]"]:
     with tempfile.NamedTemporaryFile("w", prefix="seatrial-hosts-") as hosts:
-        hosts.write(hostfile)
+        hosts.write(line.hostfile)
         hosts.flush()
         words = [word.replace(HOSTFILE, hosts.name) if word.endswith(HOSTFILE) else word for word in line.words]
         try:

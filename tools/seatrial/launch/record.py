@@ -3,64 +3,75 @@
 """The launcher's part of a run's folder: the attempts, and the verdict when rank 0 left none."""
 
 from pathlib import Path
-from typing import Any
 
-from seatrial.base.console import say
-from seatrial.launch.supervisor import Attempt
-from seatrial.results.folder import read_description, set_result_aside
-from seatrial.results.metrics import append_row, read_rows
+from seatrial.launch.attempt import Attempt
+from seatrial.protocol import Kind, VerdictWritten
+from seatrial.results.folder import described_result, set_result_aside
+from seatrial.results.metrics import Row, append_row, read_rows
 from seatrial.results.result import PASS, WARN, Check, Result, read_result
 
+RETRIED = "attempts"
+"""The check that warns of a pass that took more than one attempt."""
+_LOG = "attempts.jsonl"
 
-def record_attempts(
-    folder: Path, case: str, run_id: str, attempts: list[Attempt], decisions: list[str], supervised: bool
-) -> None:
-    last = attempts[-1]
+
+def record(folder: Path, case: str, run_id: str, attempts: list[Attempt], decisions: list[str]) -> Result:
+    result = _final_result(folder, case, attempts[-1])
+    # A requeued job is a new launcher, which finds the earlier attempts here.
+    for attempt, following, decision in zip(attempts, [*attempts[1:], None], decisions, strict=True):
+        append_row(folder / _LOG, {"run_id": run_id} | _describe(attempt, following, decision))
+    result.attempts = [{"attempt": number} | row for number, row in enumerate(_rows(folder, run_id), 1)]
+    if result.verdict == PASS and (failed := failed_attempts(folder, run_id)):
+        hosts = list(dict.fromkeys(host for row in failed for host in row["blamed_hosts"]))
+        causes = "; ".join(row["cause"].splitlines()[0] for row in failed)
+        result.checks.append(
+            Check(RETRIED, WARN, f"finished on attempt {len(result.attempts)}, after: {causes}", hosts)
+        )
+    result.write(folder)
+    return result
+
+
+def failed_attempts(folder: Path, run_id: str) -> list[Row]:
+    return [row for row in _rows(folder, run_id) if row["cause"] and row["kind"] != Kind.INTERRUPTED]
+
+
+def ranks_showed_verdict(attempt: Attempt) -> bool:
+    return attempt.verdict is not None and attempt.verdict.shown
+
+
+def _rows(folder: Path, run_id: str) -> list[Row]:
+    return [row for row in read_rows(folder / _LOG) if row.pop("run_id") == run_id]
+
+
+def _final_result(folder: Path, case: str, last: Attempt) -> Result:
     path = folder / "result.json"
-    written = path.exists() and ("verdict" in last.news if supervised else path.stat().st_mtime > last.began)
-    if written:
-        result = read_result(path)
-    else:
+    if not last.supervised and path.exists() and path.stat().st_mtime > last.began:
+        last.verdict = VerdictWritten(shown=True)  # These ranks had no way to say so.
+    written = path.exists() and last.verdict is not None
+    if not written:
         set_result_aside(folder)
-        described = read_description(folder)
-        parts = {key: described.get(key, {}) for key in ("config", "versions", "topology")}
-        result = Result(described.get("case", case), **parts)
-    shown = last.news.get("shown") or (written and not supervised)
-    if last.failure and last.failure.kind != "verdict":
+    result = read_result(path) if written else described_result(folder, case)
+    if last.failure and last.failure.kind is not Kind.VERDICT:
         # What rank 0 saw of a dead peer gives way to what the launcher knows of it.
-        result.checks = [check for check in result.checks if check.name != "peer" or last.failure.kind == "peer"]
+        result.checks = [check for check in result.checks if check.name != Kind.PEER or last.failure.kind is Kind.PEER]
         result.add_failure(last.failure)
     elif not written:
         result.checks.append(Check.of("exit", not last.failure, f"the ranks exited with code {last.exit_code}"))
-
-    # A requeued job is a new launcher, which finds the earlier attempts here.
-    log = folder / "attempts.jsonl"
-    for attempt, following, decision in zip(attempts, [*attempts[1:], None], decisions, strict=True):
-        append_row(log, {"run_id": run_id} | _describe(attempt, following, decision))
-    rows = [row for row in read_rows(log) if row.pop("run_id") == run_id]
-    result.attempts = [{"attempt": number} | row for number, row in enumerate(rows, 1)]
-    if result.verdict == PASS and (failed := [row for row in rows if row["cause"] and row["kind"] != "interrupted"]):
-        hosts = list(dict.fromkeys(host for row in failed for host in row["blamed_hosts"]))
-        detail = f"finished on attempt {len(rows)}, after: {'; '.join(row['cause'].splitlines()[0] for row in failed)}"
-        result.checks.append(Check("attempts", WARN, detail, hosts))
-        say(detail)
-    result.write(folder)
-    if not shown:
-        result.show(folder)
+    return result
 
 
-def _describe(attempt: Attempt, following: Attempt | None, decision: str) -> dict[str, Any]:
+def _describe(attempt: Attempt, following: Attempt | None, decision: str) -> Row:
     failure = attempt.failure
-    resumed = following.heard_at.get("training", following.began) if following else attempt.ended
+    resumed = (following.began_training or following.began) if following else attempt.ended
     return {
         "hosts": attempt.hosts,
         "seconds": round(attempt.ended - attempt.began, 2),
         "exit_code": attempt.exit_code,
-        "kind": failure.kind if failure else None,
+        "kind": failure.kind.value if failure else None,
         "cause": failure.message if failure else None,
         "blamed_hosts": failure.hosts if failure else [],
-        "step": failure.step if failure and failure.step is not None else attempt.news.get("step"),
+        "step": attempt.step,
         # From the last save until training goes on.
-        "lost_seconds": round(resumed - attempt.heard_at.get("saved", attempt.began), 2) if failure else 0.0,
+        "lost_seconds": round(resumed - (attempt.last_saved or attempt.began), 2) if failure else 0.0,
         "next": decision,
     }

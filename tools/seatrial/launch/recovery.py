@@ -2,18 +2,14 @@
 # SPDX-License-Identifier: MIT-0
 """What to do after a failed attempt."""
 
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from seatrial.base.console import some
 from seatrial.base.errors import Failure
-from seatrial.launch import scheduler
-from seatrial.launch.command import host_line
+from seatrial.launch.attempt import Attempt
 from seatrial.launch.placement import Placement
-from seatrial.launch.process import started
-from seatrial.launch.supervisor import Attempt
-from seatrial.launch.survey import Survey
+from seatrial.launch.session import Session, Task
+from seatrial.protocol import Kind
 
 _START_UP_SECONDS = 60
 _PROBE_SECONDS, _DEVICE_PROBE_SECONDS = 6, 60
@@ -31,30 +27,22 @@ class Decision:
     start_over: bool = False
 
 
-def bad_hosts(survey: Survey, placement: Placement, failure: Failure) -> list[str]:
+def bad_hosts(session: Session, placement: Placement, failure: Failure) -> list[str]:
     """The hosts, spares included, that are gone or fail a probe. The failure's blame narrows to them."""
-    gone = scheduler.lost_hosts(survey, placement.hosts + placement.spares)
+    gone = session.survey.scheduler.lost_hosts(placement.hosts + placement.spares)
     suspects = [host for host in placement.hosts if host not in gone and host in (failure.hosts or [host])]
-    bad = gone + _unhealthy(survey, placement.launcher, suspects)
+    bad = gone + _unhealthy(session, suspects)
     failure.hosts = [host for host in placement.hosts if host in bad] or failure.hosts
     return bad
 
 
-def _unhealthy(survey: Survey, launcher: str, hosts: list[str]) -> list[str]:
+def _unhealthy(session: Session, hosts: list[str]) -> list[str]:
     """The hosts on which Python does not start, or a device does not compute."""
-    code = _DEVICE_PROBE % survey.accelerators if survey.accelerators else "pass"
-
-    def healthy(host: str) -> bool:
-        line = host_line(survey, launcher, [host], [survey.python, "-c", code])
-        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        with started(line, "", **quiet) as process:
-            try:
-                return process.wait(_DEVICE_PROBE_SECONDS if survey.accelerators else _PROBE_SECONDS) == 0
-            except subprocess.TimeoutExpired:
-                return False
-
-    with ThreadPoolExecutor(32) as pool:
-        return [host for host, good in zip(hosts, pool.map(healthy, hosts), strict=True) if not good]
+    devices = session.survey.accelerators
+    command = [session.survey.python, "-c", _DEVICE_PROBE % devices if devices else "pass"]
+    limit = _DEVICE_PROBE_SECONDS if devices else _PROBE_SECONDS
+    attempts = session.probe_each(hosts, lambda placement: Task(command, placement, limit, is_probe=True))
+    return [host for host, attempt in attempts.items() if attempt.failure and not session.interruption]
 
 
 def decide(attempts: list[Attempt], placement: Placement, bad: list[str]) -> Decision:
@@ -80,9 +68,8 @@ def decide(attempts: list[Attempt], placement: Placement, bad: list[str]) -> Dec
         return Decision("retrying on the same hosts, which are healthy", following)
     if len(hosts) == len(placement.hosts):
         return Decision(f"retrying with {some(incoming)} in place of {some(suspects)}", following)
-    sizes = set(last.news.get("world_sizes", ()))
     for count in range(len(hosts), 0, -1):
-        if count * placement.per_node in sizes:
+        if count * placement.per_node in last.world_sizes:
             fewer = replace(following, hosts=hosts[:count], spares=hosts[count:])
             return Decision(
                 f"no spare for {some(suspects)}: going on with {count} of {len(placement.hosts)} nodes", fewer
@@ -90,10 +77,10 @@ def decide(attempts: list[Attempt], placement: Placement, bad: list[str]) -> Dec
     return Decision(f"no spare for {some(suspects)}, and the job cannot shrink", start_over=True)
 
 
-def _signature(attempt: Attempt) -> tuple[str, int, int] | None:
+def _signature(attempt: Attempt) -> tuple[Kind, int, int] | None:
     if attempt.failure is None:
         return None
-    step = attempt.failure.step if attempt.failure.step is not None else attempt.news.get("step")
+    step = attempt.step
     if step is None and attempt.ended - attempt.began < _START_UP_SECONDS:
         step = 0  # A script that reports no steps, and fails as it starts.
     return None if step is None else (attempt.failure.kind, attempt.failure.exit_code, step)

@@ -11,22 +11,23 @@ import selectors
 import signal
 import socket
 import subprocess
+import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import IO, Any
 
+from seatrial import protocol
 from seatrial.base.errors import Failure
-from seatrial.cluster import network
 from seatrial.cluster.ranks import LOOPBACK
-from seatrial.launch import scheduler
+from seatrial.launch.attempt import Attempt
 from seatrial.launch.blame import Rank, blame
-from seatrial.launch.command import Line, hostfile_text
+from seatrial.launch.command import Line
 from seatrial.launch.keeper import PASSED_SIGNALS
-from seatrial.launch.link import Link, Message
+from seatrial.launch.link import Link, own_addresses
 from seatrial.launch.placement import Placement
 from seatrial.launch.process import started
 from seatrial.launch.survey import Survey
+from seatrial.protocol import FromKeeper, Kind
 from seatrial.spec.pins import pins
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -35,68 +36,46 @@ _SUSPICIOUS_SILENCE = 4.0
 _TERMINATE_AFTER, _KILL_AFTER, _GIVE_UP_AFTER = 1.0, 8.0, 10.0
 
 
-@dataclass
-class Attempt:
-    hosts: list[str]
-    began: float = field(default_factory=time.time)
-    ended: float = 0.0
-    failure: Failure | None = None
-    news: dict[str, Any] = field(default_factory=dict)
-    """The last value of everything that the ranks reported."""
-    heard_at: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def exit_code(self) -> int:
-        return self.failure.exit_code if self.failure else 0
-
-
-@contextlib.contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Collects the signals that a launch passes on."""
-    caught: list[int] = []
-    before = {number: signal.signal(number, lambda got, _frame: caught.append(got)) for number in PASSED_SIGNALS}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    patience: float
+    cancelled: threading.Event
 
 
 def interruption(number: int) -> Failure:
-    return Failure(f"stopped by {signal.Signals(number).name}", kind="interrupted", exit_code=128 + number)
+    return Failure(f"stopped by {signal.Signals(number).name}", kind=Kind.INTERRUPTED, exit_code=128 + number)
 
 
 class Supervisor:
-    def __init__(
-        self,
-        survey: Survey,
-        placement: Placement,
-        timeout: float,
-        signals: list[int],
-        on_event: Callable[[Message], None] = lambda _event: None,
-    ) -> None:
-        self._survey, self._placement, self._timeout = survey, placement, timeout
-        self._signals, self._signals_passed, self._on_event = signals, 0, on_event
+    """`signals` grows as the launcher receives them."""
+
+    def __init__(self, survey: Survey, placement: Placement, limits: Limits, signals: list[int], on_event: Any) -> None:
+        self._on_event = on_event
+        self._survey, self._placement, self._limits, self._signals = survey, placement, limits, signals
+        # Of the signals that came before this attempt, only a stop still holds.
+        self._signals_passed = next((i for i, number in enumerate(signals) if number in STOP_SIGNALS), len(signals))
         self._ranks = {number: Rank(number, host) for number, host in placement.host_by_rank().items()}
-        self._links: dict[Link, Rank | None] = {}
+        self._links: dict[Link[FromKeeper], Rank | None] = {}
         self._token = os.urandom(16).hex()
         self._attempt = Attempt(placement.hosts)
         self._selector = selectors.DefaultSelector()
-        self._meeting = {"MASTER_ADDR": placement.hosts[0]}
-        self._is_local = placement.launcher == "torchrun"
-        self._running = False
+        self._master_port: int | None = None
+        self._running = self._overdue = False
         self._stop: int | None = None
         self._first_hello = self._failed_at = self._kill_at = self._grace_ends = math.inf
+        self._due = time.monotonic() + limits.seconds
         self._asked_scheduler = 0.0
 
-    def run(self, line: Line, stdout: int | None = None) -> Attempt:
-        _allow_open_files(len(self._ranks) + 256)
-        local = self._is_local
+    def run(self, line: Line, log: IO[str] | None = None) -> Attempt:
+        allow_open_files(len(self._ranks) + 256)
+        local, self._attempt.supervised = self._placement.is_local, line.supervised
         with socket.create_server((LOOPBACK if local else "", 0), backlog=4096) as server, self._selector:
             self._selector.register(server, selectors.EVENT_READ)
-            words = [self._token, str(server.getsockname()[1]), *([LOOPBACK] if local else self._own_addresses())]
-            line = replace(line, env=line.env | {"SEATRIAL_SUPERVISOR": " ".join(words) if line.supervised else ""})
-            with started(line, hostfile_text(self._survey, self._placement), stdout=stdout) as process:
+            addresses = [LOOPBACK] if local else own_addresses(self._survey.machine.hostname, self._placement.hosts[-1])
+            contact = " ".join([self._token, str(server.getsockname()[1]), *addresses]) if line.supervised else ""
+            line = replace(line, env=line.env | protocol.JobContext(supervisor=contact).encode())
+            with started(line, stdout=log, stderr=log) as process:
                 while not self._done(process):
                     self._listen(server, 0.05)
                     self._pass_signals(process, line.supervised)
@@ -109,12 +88,6 @@ class Supervisor:
                 self._attempt.failure = self._conclude(process)
         return self._attempt
 
-    def _own_addresses(self) -> list[str]:
-        # This host's name may mean nothing, or loopback, on the others.
-        peer = network.resolve(self._placement.hosts[-1])
-        address = network.source_address(peer) if peer and not network.is_loopback(peer) else None
-        return [*([address] if address else []), self._survey.machine.hostname]
-
     def _done(self, process: "subprocess.Popen[Any]") -> bool:
         deadline = min(self._failed_at + _GIVE_UP_AFTER, self._kill_at + 2)
         return process.poll() is not None or time.monotonic() > deadline or all(r.over for r in self._ranks.values())
@@ -123,7 +96,7 @@ class Supervisor:
         ready = self._selector.select(seconds)
         for key, _ in ready:
             if key.data is None:
-                link = Link(server.accept()[0])
+                link: Link[FromKeeper] = Link(server.accept()[0], FromKeeper)
                 self._links[link] = None
                 self._selector.register(link.socket, selectors.EVENT_READ, link)
                 continue
@@ -135,48 +108,52 @@ class Supervisor:
                     self._lose(rank, "vanished: its process, its host or its network is gone")
         return bool(ready)
 
-    def _handle(self, link: Link, message: Message) -> bool:
+    def _handle(self, link: Link[FromKeeper], message: FromKeeper) -> bool:
         rank = self._links[link]
         if rank is None:
-            return self._greet(link, message)
+            return isinstance(message, protocol.Hello) and self._greet(link, message)
         rank.heard = time.monotonic()
-        if "signalled" in message and self._failed_at == math.inf:
-            self._note_stop(message["signalled"])
-        if "exit" in message:
-            rank.exit_code = message["exit"]
-            # A rank that was told to stop must not cut short the saving of the others.
-            if rank.exit_code and not self._stop and not (rank.failure and rank.failure.kind == "interrupted"):
-                self._failed_at = min(self._failed_at, rank.heard)
-        if event := message.get("event"):
-            if "failure" in event:
-                rank.failure = rank.failure or Failure(**event["failure"])
-            self._attempt.news |= event
-            self._attempt.heard_at |= dict.fromkeys(event, time.time())
-            self._on_event(event)
+        match message:
+            case protocol.Hello() | protocol.Heartbeat():
+                pass
+            case protocol.Signalled(number):
+                if self._failed_at == math.inf:
+                    self._note_stop(number)
+            case protocol.Exited(code):
+                rank.exit_code = code
+                # A rank that was told to stop must not cut short the saving of the others.
+                if code and not self._stop and not (rank.failure and rank.failure.kind is Kind.INTERRUPTED):
+                    self._failed_at = min(self._failed_at, rank.heard)
+            case protocol.Failed():
+                rank.failure = rank.failure or Failure.of(message)
+            case _:
+                self._attempt.note(message)
+                self._on_event(message)
         return True
 
-    def _greet(self, link: Link, hello: Message) -> bool:
-        if not hmac.compare_digest(str(hello.get("token")).encode(), self._token.encode()):
+    def _greet(self, link: Link[FromKeeper], hello: protocol.Hello) -> bool:
+        if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
             return False
-        rank = self._links[link] = self._ranks.get(hello["rank"])
+        rank = self._links[link] = self._ranks.get(hello.rank)
         if rank is None:
             return False
         rank.joined = True
         self._first_hello = min(self._first_hello, time.monotonic())
         if rank.number == 0:
-            self._meeting["MASTER_PORT"] = str(hello["port"])
+            self._master_port = hello.port
         if len(self._links) >= len(self._ranks) and all(each.joined for each in self._ranks.values()):
             self._running = True
             for keeper, each in self._links.items():
                 if each:
                     each.heard = time.monotonic()
-                    keeper.send(start=self._meeting | ({} if self._is_local else {"SEATRIAL_HOST": each.host}))
+                    listed_as = None if self._placement.is_local else each.host
+                    keeper.send(protocol.Start(self._placement.hosts[0], self._master_port, listed_as))
         return True
 
     def _signal_ranks(self, number: int) -> None:
         for link, rank in self._links.items():
             if rank and not rank.over:
-                link.send(signal=number)
+                link.send(protocol.PassSignal(number))
 
     def _lose(self, rank: Rank, how: str) -> None:
         rank.lost = how
@@ -190,7 +167,7 @@ class Supervisor:
             grace = pins().grace_seconds if number in STOP_SIGNALS else math.inf
             if self._running:
                 self._signal_ranks(number)
-            elif self._links or self._is_local:
+            elif self._links or self._placement.is_local:
                 grace = -math.inf  # Nothing has started, so there is nothing to save.
             else:  # srun passes SIGUSR1 on to ranks that we cannot reach, but kills them on the others.
                 process.send_signal(number if supervised else signal.SIGUSR1)
@@ -202,6 +179,8 @@ class Supervisor:
 
     def _enforce_deadlines(self) -> None:
         now = time.monotonic()
+        if now > self._due or self._limits.cancelled.is_set():
+            self._overdue, self._kill_at = self._failed_at == math.inf, min(self._kill_at, now - 1)
         if now > self._grace_ends:
             if any(rank.over for rank in self._ranks.values()):
                 self._kill_at = min(self._kill_at, now)
@@ -212,8 +191,10 @@ class Supervisor:
         silent = [rank for rank in waiting if self._running and now - rank.heard > _SUSPICIOUS_SILENCE]
         dead = self._dead_hosts() if (missed or silent) and now - self._asked_scheduler > _SUSPICIOUS_SILENCE else []
         for rank in missed + silent:
-            if rank.host in dead or now - (rank.heard if rank.joined else self._first_hello) > self._timeout:
-                self._lose(rank, f"{'was silent for' if rank.joined else 'did not start within'} {self._timeout:g} s")
+            if rank.host in dead or now - (rank.heard if rank.joined else self._first_hello) > self._limits.patience:
+                self._lose(
+                    rank, f"{'was silent for' if rank.joined else 'did not start within'} {self._limits.patience:g} s"
+                )
         if now > min(self._failed_at + _KILL_AFTER, self._kill_at):
             self._end_ranks(waiting, signal.SIGKILL)
         elif now > self._failed_at + _TERMINATE_AFTER and not all(rank.ended_by_us for rank in waiting):
@@ -226,31 +207,41 @@ class Supervisor:
 
     def _dead_hosts(self) -> list[str]:
         self._asked_scheduler = time.monotonic()
-        return [] if self._placement.peers else scheduler.lost_hosts(self._survey, self._placement.hosts)
+        return [] if self._placement.peers else self._survey.scheduler.lost_hosts(self._placement.hosts)
 
     def _conclude(self, process: "subprocess.Popen[Any]") -> Failure | None:
         ranks = list(self._ranks.values())
         if all(rank.exit_code == 0 for rank in ranks):
             # srun and mpiexec may still hold output, and node 0's torchrun holds the store for its peers.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(self._timeout if self._placement.peers else 0 if self._is_local else 10)
+                process.wait(self._limits.patience if self._placement.peers else 0 if self._placement.is_local else 10)
             return None
+        if self._overdue and not self._stop:
+            late = [rank.host for rank in ranks if rank.ended_by_us]
+            blamed = late if len(late) < len(ranks) else []
+            how = (
+                "was cancelled"
+                if self._limits.cancelled.is_set()
+                else f"did not finish within {self._limits.seconds:g} s"
+            )
+            return Failure(f"it {how}", kind=Kind.HANG, hosts=blamed)
         code = process.poll()
         if not any(rank.joined for rank in ranks) and code == 0:
             return None
         failure = blame(ranks, [] if self._stop else self._dead_hosts())
-        if self._stop and (failure is None or failure.kind in ("killed", "lost", "peer")):
+        if self._stop and (failure is None or failure.kind in (Kind.KILLED, Kind.LOST, Kind.PEER)):
             return interruption(self._stop)
         if failure and self._stop and failure.exit_code == 128 + self._stop:
-            failure.kind, failure.hosts = "interrupted", []
+            failure.kind, failure.hosts = Kind.INTERRUPTED, []
         if failure is None:
             code = 128 - code if code and code < 0 else code
-            kind = "usage" if code == 2 else "interrupted" if code in [128 + n for n in PASSED_SIGNALS] else "launcher"
+            kinds = {2: Kind.USAGE} | {128 + number: Kind.INTERRUPTED for number in PASSED_SIGNALS}
+            kind = kinds.get(code or 0, Kind.LAUNCHER)
             return Failure(f"{self._placement.launcher} exited with code {code}", kind=kind, exit_code=code)
         return failure
 
 
-def _allow_open_files(count: int) -> None:
+def allow_open_files(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -10,10 +10,12 @@ import sys
 from dataclasses import dataclass, replace
 
 from seatrial.base.errors import Failure
-from seatrial.cluster.allocation import Allocation, Env, allocated_gpus, detect_allocation
 from seatrial.cluster.hostfile import read_hostfile
 from seatrial.cluster.machine import Machine, read_machine
+from seatrial.cluster.mpiexec import mpi_flavour
+from seatrial.cluster.schedulers import Scheduler, allocated_gpus, detect_scheduler
 from seatrial.cluster.sites import detect_site
+from seatrial.cluster.variables import Env
 from seatrial.launch.options import LaunchOptions
 from seatrial.spec.hardware import find_instance
 from seatrial.spec.site import Site
@@ -26,7 +28,7 @@ _COUNT_DEVICES = "import torch; print(torch.accelerator.device_count())"
 class Survey:
     env: Env
     machine: Machine
-    allocation: Allocation
+    scheduler: Scheduler
     site: Site
     python: str = "python3"
     accelerators: int = 0
@@ -37,15 +39,15 @@ class Survey:
 
 def survey_of(env: Env, machine: Machine) -> Survey:
     """The part that follows from the environment and the tables."""
-    allocation = detect_allocation(env, machine.hostname)
-    site, _ = detect_site(env, machine, allocation)
+    scheduler = detect_scheduler(env, machine.hostname)
+    site, _ = detect_site(env, machine, scheduler)
     instance = find_instance(machine.instance_type)
     # The tables describe whole compute nodes, and not a login node or a container.
-    on_compute_node = allocation.scheduler in ("slurm", "pbs") or (site.accelerators and not site.scheduler)
+    on_compute_node = scheduler.launcher or (site.accelerators and not site.scheduler)
     tabled = (site.accelerators, instance.gpus if instance else None) if on_compute_node else ()
     stated = (allocated_gpus(env), *tabled)
     accelerators = next((count for count in stated if count is not None), 0)
-    return Survey(env, machine, allocation, site, accelerators=accelerators, mpi=site.mpi)
+    return Survey(env, machine, scheduler, site, accelerators=accelerators, mpi=site.mpi)
 
 
 def take_survey(options: LaunchOptions) -> Survey:
@@ -56,9 +58,7 @@ def take_survey(options: LaunchOptions) -> Survey:
     unstated = not survey.accelerators and allocated_gpus(survey.env) is None
     if unstated and not options.nproc_per_node and any(glob.glob(pattern) for pattern in _DEVICE_FILES):
         survey = replace(survey, accelerators=_count_devices())
-    if survey.mpi is None and (
-        options.launcher == "mpiexec" or options.hostfile or survey.allocation.scheduler == "pbs"
-    ):
+    if survey.mpi is None and (options.hostfile or "mpiexec" in (options.launcher, survey.scheduler.launcher)):
         survey = replace(survey, mpi=_installed_mpi())
     return survey
 
@@ -75,11 +75,3 @@ def _installed_mpi() -> str | None:
         return None
     done = subprocess.run(["mpiexec", "--version"], capture_output=True, text=True, check=False)
     return mpi_flavour(done.stdout + done.stderr)
-
-
-def mpi_flavour(version_text: str) -> str:
-    text = version_text.lower()
-    if "open mpi" in text or "openrte" in text:
-        return "openmpi"
-    # PALS does not give its name. Intel MPI is a hydra.
-    return "pals" if "pals" in text or text.startswith("mpiexec version") else "hydra"

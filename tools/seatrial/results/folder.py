@@ -14,7 +14,7 @@ from typing import Any
 from seatrial.base.errors import UsageError
 from seatrial.base.files import write_atomically, write_failure
 from seatrial.base.secrets import redact_all
-from seatrial.results.result import FORMAT, PASS, read_result, read_versioned
+from seatrial.results.result import FORMAT, PASS, Result, read_result, read_versioned
 
 
 def new_run_id(job_id: str | None) -> str:
@@ -54,6 +54,14 @@ def set_result_aside(folder: Path) -> None:
 
 def read_description(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / "run.json") if os.path.exists(folder / "run.json") else {}
+
+
+def described_result(folder: Path, case: str) -> Result:
+    """For a run that has no verdict: what it said of itself at its start."""
+    described = read_description(folder)
+    return Result(
+        described.get("case", case), **{key: described.get(key, {}) for key in ("config", "versions", "topology")}
+    )
 
 
 def update_description(folder: Path, **entries: Any) -> None:

@@ -17,6 +17,7 @@ from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically
 from seatrial.base.secrets import redact_all
 from seatrial.base.text import read_settings
+from seatrial.protocol import Kind
 
 FORMAT = 1
 PASS, WARN, FAIL, SKIP, INTERRUPTED = "PASS", "WARN", "FAIL", "SKIP", "INTERRUPTED"
@@ -40,8 +41,8 @@ class Check:
 
     @classmethod
     def from_failure(cls, failure: Failure, name: str | None = None) -> "Check":
-        status = WARN if failure.kind == "interrupted" else FAIL
-        return cls(name or failure.kind, status, failure.message, failure.hosts)
+        status = WARN if failure.kind is Kind.INTERRUPTED else FAIL
+        return cls(name or failure.kind.value, status, failure.message, failure.hosts)
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Result:
         )
 
     def add_failure(self, failure: Failure) -> None:
-        self.interrupted |= failure.kind == "interrupted"
+        self.interrupted |= failure.kind is Kind.INTERRUPTED
         if all(check.detail != failure.message for check in self.checks):
             self.checks.append(Check.from_failure(failure))
 

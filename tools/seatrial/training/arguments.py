@@ -14,10 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seatrial.base import status
-from seatrial.base.console import tell, use_utf8
+from seatrial.base.console import use_utf8
 from seatrial.base.errors import Failure
 from seatrial.base.flags import SECONDS, Parser, comma_list, integer
-from seatrial.base.secrets import redact
 from seatrial.cluster.ranks import detect_ranks
 from seatrial.spec.fault import CASE_KINDS, fault_parser
 from seatrial.spec.hardware import DEVICE_CHOICES
@@ -72,8 +71,7 @@ def entry_point(main: Callable[[], None]) -> Callable[[], None]:
         try:
             main()
         except Failure as failure:
-            if not status.report(failure=failure.to_dict()) and _speaks(failure):
-                tell(f"error: {redact(failure.message)}")
+            status.announce(failure, _rank())
             sys.exit(failure.exit_code)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
@@ -81,7 +79,7 @@ def entry_point(main: Callable[[], None]) -> Callable[[], None]:
     return guarded
 
 
-def _speaks(failure: Failure) -> bool:
-    with contextlib.suppress(Failure):
-        return detect_ranks(os.environ).rank == 0 or failure.kind != "usage"
-    return True
+def _rank() -> int:
+    with contextlib.suppress(Failure):  # The variables themselves may be what is wrong.
+        return detect_ranks(os.environ).rank
+    return 0

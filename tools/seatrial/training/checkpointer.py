@@ -26,6 +26,7 @@ from seatrial.base.files import write_atomically, write_failure
 from seatrial.distributed import runtime
 from seatrial.distributed.device import CPU, backend_for
 from seatrial.distributed.fsdp import local_part
+from seatrial.protocol import Kind, Saved
 from seatrial.results.result import SKIP, Check
 from seatrial.training import checkpoint_files as files
 from seatrial.training.verdicts import digest
@@ -187,7 +188,7 @@ class Checkpointer:
             # Shared at once: training should not go on for long without the checkpoint that it counts on.
             raise runtime.watchdog().share(self._save_failure(error, draft)) from None
         if self._world.rank == 0 and self.shared:
-            status.report(saved=step)
+            status.report(Saved(step))
 
     def _replace(self, draft: Path, final: Path, step: int) -> None:
         retired = final.with_name(f"{final.name}-old{files.PARTIAL}")
@@ -214,7 +215,7 @@ class Checkpointer:
             " intact."
         )
         return Failure(
-            message, kind="storage", hosts=() if self.shared else (self._world.hosts[rank] for rank in ranks)
+            message, kind=Kind.STORAGE, hosts=() if self.shared else (self._world.hosts[rank] for rank in ranks)
         )
 
     def _read(self, path: Path, state: dict[str, Any]) -> None:

@@ -7,8 +7,8 @@ import time
 import torch
 
 from seatrial.distributed import device as devices
+from seatrial.models.matmul import product
 from seatrial.spec.hardware import published_peak_flops
-from seatrial.training.matmul import product
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:

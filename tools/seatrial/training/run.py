@@ -15,16 +15,18 @@ from typing import Any, NoReturn
 
 import torch
 
+from seatrial import protocol
 from seatrial.base import status
 from seatrial.base.console import say, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import redact, redact_all
-from seatrial.cluster.allocation import detect_allocation, restart_count
 from seatrial.cluster.ranks import detect_ranks
+from seatrial.cluster.schedulers import detect_scheduler, job_id, restarts
+from seatrial.cluster.variables import job_context
 from seatrial.distributed import runtime
 from seatrial.distributed.failures import as_failure, first_failure
 from seatrial.distributed.faults import Injector
-from seatrial.distributed.watchdog import speaker
+from seatrial.protocol import Kind
 from seatrial.results import folder as folders
 from seatrial.results.result import FAIL, INTERRUPTED, PASS, WARN, Check, Result
 from seatrial.training.history import History
@@ -42,8 +44,8 @@ class Run:
         self.result = Result(case, config=redact_all(vars(args)))
         self.model: torch.nn.Module | None = None
         """Set this to have MLflow store the model."""
-        self.restarted = restart_count(os.environ) > 0
-        """Whether this is a later attempt of a job, or follows an interrupted one."""
+        self.restarts = restarts(os.environ)
+        self.follows_interruption = False
         self._rank = detect_ranks(os.environ).rank
         self._folder: Path | None = None
         self._observers: Observers | None = None
@@ -64,9 +66,14 @@ class Run:
                 raise error
             self._finish()
         except KeyboardInterrupt:  # Before the loop, so there is nothing to save.
-            self._fail(Failure("stopped by SIGINT", kind="interrupted", exit_code=128 + signal.SIGINT))
+            self._fail(Failure("stopped by SIGINT", kind=Kind.INTERRUPTED, exit_code=128 + signal.SIGINT))
         except Exception as late_error:
             self._fail(late_error)
+
+    @property
+    def restarted(self) -> bool:
+        """Whether this start carries on an earlier one, for whichever reason."""
+        return bool(self.restarts) or self.follows_interruption
 
     @property
     def output_dir(self) -> Path:
@@ -76,7 +83,7 @@ class Run:
     def start_training(self, after_step: int, world_sizes: list[int]) -> None:
         """Call just before the loop. `world_sizes` are those at which a retry could resume this run."""
         if self._rank == 0:
-            status.report(world_sizes=world_sizes)
+            status.report(protocol.CanResumeAt(world_sizes))
             hosts = list(self.world.hosts)
             self._observers = Observers(
                 self.result.case,
@@ -101,7 +108,7 @@ class Run:
         with self.history.timing("data"):
             self.faults.drag()
         if not self._has_stepped and self._rank == 0:
-            status.report(training=step)
+            status.report(protocol.TrainingBegan(step))
         self._has_stepped = True
 
     def say(self, text: str) -> None:
@@ -129,7 +136,7 @@ class Run:
             f"stopped by {signal.Signals(number).name} after step {step}. The next start in {self.output_dir} goes on"
             " from there."
         )
-        return Failure(message, kind="interrupted", exit_code=128 + number, step=step)
+        return Failure(message, kind=Kind.INTERRUPTED, exit_code=128 + number, step=step)
 
     def _join(self) -> None:
         args = self.args
@@ -142,7 +149,7 @@ class Run:
         self.result.versions, self.result.topology = runtime.describe_world()
         if self._rank == 0:
             self._open_folder()
-        self._folder, self.restarted = runtime.from_rank_zero((self._folder, self.restarted))
+        self._folder, self.follows_interruption = runtime.from_rank_zero((self._folder, self.follows_interruption))
         torch.manual_seed(args.seed)
         self.history = History(self.output_dir)
         steps = range(args.profile[0], args.profile[1] + 1) if args.profile else ()
@@ -153,17 +160,17 @@ class Run:
         self.say(f"Using {self.world.backend.upper()} backend for {kind} training")
 
     def _open_folder(self) -> None:
-        env, result = os.environ, self.result
-        run_id = env.get("SEATRIAL_RUN_ID") or folders.new_run_id(detect_allocation(env, "").job_id)
-        stated = self.args.output_dir or env.get("SEATRIAL_OUTPUT_DIR")
+        context, result = job_context(os.environ), self.result
+        run_id = context.run_id or folders.new_run_id(job_id(os.environ))
+        stated = self.args.output_dir or context.output_dir
         folder = Path(stated) if stated else folders.default_folder(result.case, run_id, result.config)
-        self.restarted |= folders.earlier_verdict(folder) == INTERRUPTED
+        self.follows_interruption = folders.earlier_verdict(folder) == INTERRUPTED
         folders.set_result_aside(folder)
         folders.update_description(
             folder, case=result.case, config=result.config, versions=result.versions, topology=result.topology
         )
         self._folder = folder
-        status.report(output_dir=str(folder.resolve()))
+        status.report(protocol.FolderOpened(str(folder.resolve())))
 
     def _finish(self) -> NoReturn:
         with self._watchdog.busy():
@@ -181,8 +188,8 @@ class Run:
         if verdict == FAIL and self._rank == 0:
             failed = [check for check in self.result.checks if check.status == FAIL]
             message = "; ".join(f"{check.name}: {check.detail}" for check in failed)
-            status.report(failure=Failure(message, kind="verdict", hosts=self.result.suspects()).to_dict())
-        elif self._rank and self.world.local_rank == 0 and "KUBERNETES_SERVICE_HOST" in os.environ:
+            status.report(Failure(message, kind=Kind.VERDICT, hosts=self.result.suspects()).event())
+        elif self._rank and self.world.local_rank == 0 and detect_scheduler(os.environ, self.world.host).log_per_host:
             say(f"Verdict: {verdict}")  # Each pod has a log of its own.
         sys.exit(int(verdict == FAIL))
 
@@ -200,35 +207,34 @@ class Run:
     def _end_with(self, failure: Failure) -> NoReturn:
         """Runs on the main thread or the watchdog's, whichever comes first."""
         self._ending.acquire()
-        heard = status.report(failure=failure.to_dict())
-        hosts = self.world.hosts if runtime.is_set_up() else ()
-        if self._rank == speaker(failure, hosts) or (not hosts and failure.message.startswith(f"rank {self._rank} on")):
+        voice = status.report_failure(failure, self._rank)
+        if failure.is_spoken_by(self._rank):
             self.result.add_failure(failure)
             try:
-                if self._folder is None and self._rank == 0 and failure.kind not in ("usage", "storage"):
+                if self._folder is None and self._rank == 0 and failure.kind not in (Kind.USAGE, Kind.STORAGE):
                     self._open_folder()
-                self._conclude(failure, quiet=heard)
+                self._conclude(failure, quiet=voice is status.Voice.LAUNCHER)
             except Failure as unwritten:
-                tell(f"error: {unwritten}")
-        if hosts and speaker(failure, hosts) == 0:
+                status.print_failure(unwritten)
+        if runtime.is_set_up() and failure.is_spoken_by(0):
             self._watchdog.leave_together(20)
         sys.stdout.flush()
         os._exit(failure.exit_code)  # Other threads may be stuck in a collective.
 
     def _conclude(self, failure: Failure | None, *, quiet: bool = False) -> None:
-        usage = failure is not None and failure.kind == "usage"
+        usage = failure is not None and failure.kind is Kind.USAGE
         if failure and not quiet and (usage or self._folder is None):
-            tell(f"error: {redact(failure.message)}")
+            status.print_failure(failure)
         if self._folder is None:
             return
         if failure:  # On disk first: trackers take time, and the launcher may not wait.
             self.result.write(self._folder)
-            status.report(verdict=self.result.verdict, shown=usage)
+            status.report(protocol.VerdictWritten(shown=usage))
         if self._observers:
-            nonfinite = failure is not None and failure.kind == "nonfinite"
+            nonfinite = failure is not None and failure.kind is Kind.NONFINITE
             checks = self._observers.close(self.result.verdict, self.model, hurry=bool(failure), nonfinite=nonfinite)
             self.result.checks += checks
         self.result.write(self._folder)
         if not quiet and not usage:
             self.result.show(self._folder)
-            status.report(verdict=self.result.verdict, shown=True)
+            status.report(protocol.VerdictWritten(shown=True))

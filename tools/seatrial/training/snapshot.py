@@ -14,6 +14,7 @@ from seatrial.base import status
 from seatrial.base.errors import UsageError
 from seatrial.base.files import write_atomically
 from seatrial.distributed.runtime import from_rank_zero, world
+from seatrial.protocol import Saved
 
 FORMAT = 1
 
@@ -63,7 +64,7 @@ def save(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, p
     buffer = io.BytesIO()
     torch.save(snapshot, buffer)
     write_atomically(path, buffer.getbuffer())
-    status.report(saved=progress.step)
+    status.report(Saved(progress.step))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 from seatrial.base.console import some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.distributed.runtime import gather, world
+from seatrial.protocol import Kind
 from seatrial.results.result import Check
 
 
@@ -51,7 +52,7 @@ def nonfinite(what: str, step: int, ranks: list[int]) -> Failure:
     local = 0 < len(ranks) < world().size
     where = f" on {some(map(world().name, ranks))}" if local else ""
     hosts = [world().hosts[rank] for rank in ranks] if local else []
-    return Failure(f"{what} is NaN or infinite at step {step}{where}", kind="nonfinite", hosts=hosts, step=step)
+    return Failure(f"{what} is NaN or infinite at step {step}{where}", kind=Kind.NONFINITE, hosts=hosts, step=step)
 
 
 def nothing_to_train(saved: str, flag: str) -> UsageError:

@@ -5,42 +5,38 @@
 import argparse
 import importlib
 import json
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from seatrial.base.console import say, tell
 from seatrial.base.errors import Failure
 from seatrial.checks.harness.catalog import Entry
 from seatrial.launch import recovery
-from seatrial.launch.command import Line, rank_line
-from seatrial.launch.job import await_master, printed
-from seatrial.launch.options import LaunchOptions
-from seatrial.launch.placement import Placement
-from seatrial.launch.supervisor import Supervisor, caught_signals, interruption
-from seatrial.launch.survey import Survey
+from seatrial.launch.session import Session, Task
+from seatrial.protocol import Checked, Event, JobContext
 from seatrial.results.result import FAIL, SKIP, Check, Result, severity
 
 
 class Suite:
-    def __init__(self, survey: Survey, placement: Placement, args: argparse.Namespace, folder: Path) -> None:
+    def __init__(self, session: Session, args: argparse.Namespace, folder: Path) -> None:
         self.result = Result("test", config=dict(vars(args)))
         self.stopped_by: Failure | None = None
-        self._survey, self._placement, self._args, self._folder = survey, placement, args, folder
+        self._session, self._placement, self._args, self._folder = session, session.placement, args, folder
         self._checks: dict[str, Check] = {}
         self._rounds: dict[str, int] = {}
         self._in_hand: str | None = None
         self._end = time.monotonic() + args.duration
 
     def print_line(self, entries: list[Entry]) -> None:
-        say(printed(self._line([entry.name for entry in entries if not entry.on_launcher], 0)))
+        say(str(self._session.line(self._task([entry.name for entry in entries if not entry.on_launcher], 0))))
 
     def run(self, entries: list[Entry]) -> Result:
         self._run_on_ranks([entry.name for entry in entries if not entry.on_launcher])
         for entry in entries:
             if entry.on_launcher and not self.stopped_by:
-                self._hear({"started": entry.name})
+                self._hear(Checked({"started": entry.name}))
                 for check in importlib.import_module(f"seatrial.checks.{entry.name}").run(
                     self._args, self._placement, self._folder
                 ):
@@ -62,24 +58,19 @@ class Suite:
 
     def _run_on_ranks(self, names: list[str]) -> None:
         launches = 0
-        with caught_signals() as signals:
+        with self._session as session:
             while waiting := [name for name in names if name not in self._rounds or time.monotonic() < self._end]:
                 if (peers := self._placement.peers) and launches:  # The last launch's store may still be closing.
                     self._placement = replace(self._placement, peers=replace(peers, port=peers.port + 1))
-                await_master(self._placement, self._args.timeout)
-                line, self._in_hand = self._line(waiting, launches), None
+                task, self._in_hand = self._task(waiting, launches), None
                 tell(f"running {', '.join(waiting)} on {self._placement.world_size} ranks")
                 # The ranks' own output goes to stderr, so that --json stays JSON.
-                failure = (
-                    Supervisor(self._survey, self._placement, self._args.timeout, signals, self._hear)
-                    .run(line, stdout=2)
-                    .failure
-                )
+                failure = session.run(task).failure
                 launches += 1
                 if failure and failure.kind == "usage":
                     raise failure
-                if signals or (failure and failure.kind == "interrupted"):
-                    self.stopped_by = interruption(signals[0]) if signals else failure
+                if session.interruption or (failure and failure.kind == "interrupted"):
+                    self.stopped_by = session.interruption or failure
                     return
                 if failure is None:
                     if any(name not in self._rounds for name in waiting):
@@ -99,14 +90,14 @@ class Suite:
         placement = self._placement
         if placement.launcher == "torchrun":
             return False
-        bad = recovery.bad_hosts(self._survey, placement, failure)
+        bad = recovery.bad_hosts(self._session, placement, failure)
         if not 0 < len(bad) < len(placement.hosts):
             return False
         tell(f"going on without {', '.join(bad)}")
         self._placement = replace(placement, hosts=[host for host in placement.hosts if host not in bad])
         return True
 
-    def _line(self, names: list[str], launches: int) -> Line:
+    def _task(self, names: list[str], launches: int) -> Task:
         args = self._args
         settings = {
             "checks": names,
@@ -118,13 +109,14 @@ class Suite:
             "folder": str(self._folder.resolve()),
             "every_node_reports": bool(self._placement.peers),
         }
-        # With retries claimed, HyperPod's auto-resume stays off: it would hide the faults that we look for.
-        options = replace(LaunchOptions.of(args), auto_retry=1)
-        command = [self._survey.python, "-m", "seatrial.checks.harness.worker", json.dumps(settings)]
-        line = rank_line(self._survey, options, self._placement, command)
-        return replace(line, env=line.env | {"SEATRIAL_ATTEMPT": str(launches), "SLURM_RESTART_COUNT": "0"})
+        command = [sys.executable, "-m", "seatrial.checks.harness.worker", json.dumps(settings)]
+        context = JobContext(attempt=launches)
+        return Task(
+            command, self._placement, patience=args.timeout, context=context, log=sys.stderr, on_event=self._hear
+        )
 
-    def _hear(self, event: dict[str, Any]) -> None:
+    def _hear(self, heard: Event) -> None:
+        event = heard.news if isinstance(heard, Checked) else {}
         if "world" in event and not self.result.topology:
             self.result.versions, self.result.topology = event["world"]
         if "started" in event:

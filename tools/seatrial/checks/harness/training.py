@@ -10,12 +10,12 @@ import torch
 from seatrial.checks.harness.trial import Trial
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.runtime import gather
+from seatrial.models import parity
+from seatrial.models.llama.model import Llama
+from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.llama.weights import initialise, plain_llama
 from seatrial.results.result import FAIL, Check
 from seatrial.spec.preset import Shape
-from seatrial.training import parity
-from seatrial.training.llama.model import Llama
-from seatrial.training.llama.parallel import sharded_llama
-from seatrial.training.llama.weights import initialise, plain_llama
 
 SEED = 0
 _STEPS = 3

@@ -20,6 +20,7 @@ from seatrial.checks.harness.trial import Trial
 from seatrial.distributed import runtime
 from seatrial.distributed.failures import first_failure
 from seatrial.distributed.faults import Injector
+from seatrial.protocol import Checked
 from seatrial.spec.fault import CHECK_KINDS, fault_parser
 from seatrial.training.arguments import entry_point
 
@@ -48,7 +49,11 @@ def _run_checks(settings: dict[str, Any], nccl_log: Path) -> None:
     trial = Trial(world, faults, Path(settings["folder"]), settings["min_busbw"], nccl_log)
     # Where every node has a launcher, each must hear of every check.
     speaks = world.local_rank == 0 if settings["every_node_reports"] else world.rank == 0
-    report = status.report if speaks else lambda **_event: False
+
+    def report(**news: Any) -> None:
+        if speaks:
+            status.report(Checked(news))
+
     report(world=runtime.describe_world())
     end, limit = time.monotonic() + settings["duration"], settings["timeout"] * TIME_LIMIT_IN_TIMEOUTS
     names = settings["checks"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import UsageError
-from seatrial.results.folder import read_description
+from seatrial.results.folder import described_result
 from seatrial.results.metrics import Row, read_rows
 from seatrial.results.result import Result, read_result
 
@@ -70,9 +70,7 @@ def _read(folder: Path, name: str) -> RunView:
     if (folder / "result.json").exists():
         result = read_result(folder)
         return RunView(name, result.verdict, result, rows)
-    described = read_description(folder)
-    parts = {key: described.get(key, {}) for key in ("config", "versions", "topology")}
-    return RunView(name, UNFINISHED, Result(described.get("case", "run"), **parts), rows)
+    return RunView(name, UNFINISHED, described_result(folder, "run"), rows)
 
 
 def _thinned(path: Path) -> list[Row]:

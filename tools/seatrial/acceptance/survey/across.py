@@ -1,0 +1,105 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Findings that come from comparing hosts. Pure."""
+
+import collections
+import statistics
+from collections.abc import Callable
+
+from seatrial.acceptance.survey.facts import Facts
+from seatrial.base.console import some
+from seatrial.cluster.network import is_loopback
+from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
+
+TOPICS = ("names", "port", "same software", "shared folder", "clocks")
+_SKEW_WARNING, _SKEW_FAILURE = 2.0, 60.0
+
+
+def judge_across(facts: dict[str, Facts], port: int, *, sharing_expected: bool = True) -> list[Check]:
+    """The first host is the one that the others tried to reach."""
+    return [
+        _names(facts),
+        _port(facts, port),
+        _sameness(facts),
+        _shared_folder(facts, sharing_expected),
+        _clocks(facts),
+    ]
+
+
+def _names(facts: dict[str, Facts]) -> Check:
+    wrong = [
+        (host, f"{host} maps {name} to {address or 'nothing'}")
+        for host, own in facts.items()
+        for name, address in own.get("addresses", {}).items()
+        if address is None or is_loopback(address)
+    ]
+    fix = "Correct /etc/hosts or DNS there. Until then, other programs need GLOO_SOCKET_IFNAME set."
+    detail = f"{some(text for _, text in wrong)}. {fix}" if wrong else "all resolve, and none to loopback"
+    return Check.of("names", not wrong, detail, (host for host, _ in wrong))
+
+
+def _port(facts: dict[str, Facts], port: int) -> Check:
+    master, *peers = facts
+    if error := facts[master].get("listen_error"):
+        return Check(
+            "port", FAIL, f"{master} cannot listen on port {port} ({error}). Set another MASTER_PORT.", [master]
+        )
+    cut_off = [host for host in peers if "clock_offset" not in facts[host]]
+    if not cut_off:
+        return Check("port", PASS, f"every host reaches {master}:{port}")
+    cause = facts[cut_off[0]].get("port_error", "no answer")
+    detail = (
+        f"{some(cut_off)} cannot reach {master}:{port} ({cause}). Allow all TCP between the hosts, in the firewall or"
+        " security group."
+    )
+    return Check(
+        "port", FAIL, detail, cut_off if cut_off != peers else [master, *peers] if len(peers) == 1 else [master]
+    )
+
+
+def _sameness(facts: dict[str, Facts]) -> Check:
+    traits: dict[str, Callable[[Facts], object]] = {
+        "Python": lambda own: own["python"],
+        "torch": lambda own: own["stack"].get("torch"),
+        "torchvision": lambda own: own["stack"].get("torchvision"),
+        "device count": lambda own: len(own["stack"].get("devices", ())),
+        "driver": lambda own: (own["gpu_health"] or {}).get("driver"),
+    }
+    odd = []
+    for trait, read in traits.items():
+        usual = collections.Counter(map(read, facts.values())).most_common(1)[0][0]
+        odd += [
+            (host, f"{host} has {trait} {read(own)}, not {usual}") for host, own in facts.items() if read(own) != usual
+        ]
+    detail = (
+        f"{some(text for _, text in odd)}. Make the hosts alike." if odd else f"the same {', '.join(traits)} everywhere"
+    )
+    return Check.of("same software", not odd, detail, (host for host, _ in odd))
+
+
+def _shared_folder(facts: dict[str, Facts], expected: bool) -> Check:
+    blind = [host for host, own in facts.items() if not own["sees_marker"]]
+    if not blind:
+        return Check("shared folder", PASS, "every host sees a new file in the working folder")
+    detail = (
+        f"{some(blind)} cannot see a new file in the working folder, so no job can resume from it. Run from a shared"
+        " file system."
+    )
+    return Check("shared folder", FAIL if expected else WARN, detail, blind)
+
+
+def _clocks(facts: dict[str, Facts]) -> Check:
+    offsets = {host: own["clock_offset"] for host, own in facts.items() if "clock_offset" in own}
+    if len(offsets) < 2:
+        return Check("clocks", SKIP, "they are compared over the rendezvous port, which no host reached")
+    usual = min(statistics.median_low(offsets.values()), statistics.median_high(offsets.values()), key=abs)
+    skewed = {host: offset - usual for host, offset in offsets.items() if abs(offset - usual) > _SKEW_WARNING}
+    if not skewed:
+        return Check(
+            "clocks", PASS, f"within {max(abs(offset - usual) for offset in offsets.values()):.3f} s of each other"
+        )
+    detail = (
+        f"{some(f'{host} is {offset:+.0f} s off' for host, offset in skewed.items())}. Start chrony or another NTP"
+        " client."
+    )
+    return Check("clocks", FAIL if max(map(abs, skewed.values())) > _SKEW_FAILURE else WARN, detail, list(skewed))

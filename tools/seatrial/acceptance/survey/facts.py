@@ -1,0 +1,105 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What one host says about itself. It only looks; `findings` judges."""
+
+import importlib.util
+import json
+import os
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from seatrial.acceptance.survey.gpu_health import gpu_health
+from seatrial.cluster import cpus
+from seatrial.cluster.machine import read_machine
+from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler
+
+Facts = dict[str, Any]
+_TOOLS = ("sbatch", "srun", "qsub", "mpiexec", "docker", "enroot", "apptainer", "kubectl", "envsubst")
+_TRACKERS = ("mlflow", "wandb")
+_VARIABLES = ("OMP_NUM_THREADS", "FI_", "NCCL_", "GLOO_", "CUDA_LAUNCH_BLOCKING", "TORCH_DISTRIBUTED_DEBUG")
+# In a child, so that a hung driver costs one finding and not the probe.
+_ASK_TORCH = """
+import gc, json, os
+gc.disable()
+facts = {}
+def say(**more):
+    facts.update(more)
+    print(json.dumps(facts), flush=True)
+import torch
+say(torch=torch.__version__)
+built = torch.accelerator.current_accelerator()
+kind = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
+count = 0 if kind == "cpu" else torch.accelerator.device_count()
+backend = torch.distributed.Backend.default_device_backend_map.get(kind)
+if backend is None or (backend, kind) == ("gloo", "mps"):
+    kind, count, backend = "cpu", 0, torch.distributed.get_default_backend_for_device("cpu")
+names = [torch.get_device_module(kind).get_device_name(index) for index in range(count)]
+assert all(torch.ones(8, device=f"{kind}:{index}").sum() == 8 for index in range(count))
+say(built_for=built and built.type, kind=kind, devices=names, backend=backend,
+    has_backend=torch.distributed.is_backend_available(backend))
+try:
+    import torchvision
+    say(torchvision=torchvision.__version__)
+except Exception as error:
+    say(torchvision_error=None if getattr(error, "name", "") == "torchvision" else str(error))
+os._exit(0)
+"""
+
+
+def collect(marker: str, seconds: float) -> Facts:
+    """`marker` is a file that the first host made in the working folder."""
+    machine = read_machine()
+    return {
+        "python": platform.python_version(),
+        "stack": _ask_torch(seconds * 0.7),
+        "allocated_gpus": allocated_gpus(os.environ),
+        "gpu_health": gpu_health(seconds * 0.2),
+        "cores": min(machine.cores, int(max(1, machine.cpu_quota or machine.cores))),
+        "memory": min(cpus.memory_limit(), psutil.virtual_memory().available),
+        "shm": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "locked_memory": resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
+        "folder": os.getcwd(),
+        "free": shutil.disk_usage(".").free,
+        "write_error": _write_error(),
+        "sees_marker": os.path.exists(marker),
+        "instance_type": machine.instance_type,
+        "efa_devices": machine.efa_devices,
+        "rdma_devices": len(list(Path("/sys/class/infiniband").glob("*"))),
+        "interfaces": list(psutil.net_if_addrs()),
+        "variables": {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)},
+        "scheduler": detect_scheduler(os.environ | {"RANK": "0"}, machine.hostname).name,
+        "tools": [name for name in _TOOLS if shutil.which(name)]
+        + [name for name in _TRACKERS if importlib.util.find_spec(name)],
+    }
+
+
+def _ask_torch(seconds: float) -> Facts:
+    try:
+        done = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, timeout=seconds, check=False)
+        output, error = (
+            done.stdout,
+            done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}",
+        )
+        error = error if done.returncode else ""
+    except subprocess.TimeoutExpired as expired:
+        output, error = expired.stdout or b"", f"no answer within {seconds:.0f} s"
+    lines = [line for line in output.splitlines() if line.startswith(b"{")]
+    return dict(json.loads(lines[-1]) if lines else {}, error=error[:300])
+
+
+def _write_error() -> str | None:
+    try:
+        with tempfile.NamedTemporaryFile(dir=".", prefix=".seatrial-", buffering=0) as trial:
+            trial.write(bytes(4096))
+    except OSError as error:
+        return error.strerror
+    return None

@@ -1,0 +1,15 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Kubernetes. It starts one launcher in each pod, and places and restarts them itself."""
+
+from seatrial.cluster.schedulers.scheduler import Scheduler
+from seatrial.cluster.variables import Env
+
+
+class Kubernetes(Scheduler):
+    name = "kubernetes"
+    log_per_host = True
+
+    @classmethod
+    def detect(cls, env: Env, hostname: str) -> "Kubernetes | None":
+        return cls(env, [hostname], "KUBERNETES_SERVICE_HOST") if env.get("KUBERNETES_SERVICE_HOST") else None

@@ -1,0 +1,95 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What seatrial asks of a scheduler, with the answers of a machine that has none."""
+
+import subprocess
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from seatrial.base.errors import Failure
+from seatrial.cluster.mpiexec import Step, mpiexec_line
+from seatrial.cluster.variables import Env, Ranks
+from seatrial.protocol import JobContext
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """An instance is one job's allocation. A subclass overrides `detect`, and whatever else differs."""
+
+    name: ClassVar[str] = "none"
+    submit_command: ClassVar[str | None] = None
+    launcher: ClassVar[str | None] = None
+    """The program that starts ranks on a job's hosts, if it hands out hosts."""
+    log_per_host: ClassVar[bool] = False
+
+    env: Env = field(repr=False)
+    hosts: list[str]
+    source: str
+    """Where the hosts were read from."""
+    job_id: str | None = None
+    slots: dict[str, int | None] = field(default_factory=dict)
+    """Ranks that each host has room for, where that was stated."""
+    cpus_per_node: int | None = None
+    tasks_per_node: int | None = None
+
+    @classmethod
+    def detect(cls, env: Env, hostname: str) -> "Scheduler | None":
+        return None
+
+    # These read the environment alone, since a rank may not be told the job's hosts.
+
+    @classmethod
+    def job_id_in(cls, env: Env) -> str | None:
+        return None
+
+    @classmethod
+    def step_in(cls, env: Env) -> int | None:
+        """Which of the job's launches this process belongs to."""
+        return None
+
+    @classmethod
+    def ranks_in(cls, env: Env) -> Ranks | None:
+        """Where the scheduler's own launcher started this process."""
+        return None
+
+    @classmethod
+    def gpus_in(cls, env: Env) -> int | None:
+        return None
+
+    @classmethod
+    def requeues_in(cls, env: Env) -> int:
+        return 0
+
+    def step_hosts(self) -> list[str]:
+        """The hosts of the launch that this process belongs to."""
+        return self.hosts
+
+    def is_interactive_shell(self) -> bool:
+        return False
+
+    def in_rank_order(self, hosts: list[str]) -> list[str]:
+        """`hosts` in the order in which the launcher will number their ranks."""
+        return hosts
+
+    def command_line(self, step: Step) -> list[str]:
+        """The words to put before a command, so that `launcher` runs it."""
+        return mpiexec_line(step)
+
+    def lost_hosts(self, hosts: list[str]) -> list[str]:
+        """Those of `hosts` that it has taken from the job."""
+        return []
+
+    def start_over(self, bad_hosts: list[str], context: JobContext) -> str | None:
+        """Queue the job again without `bad_hosts`, and say how; or None. `context` leads back to this run."""
+        return None
+
+
+def ask(*words: str, env: Env | None = None, cwd: str | None = None) -> str:
+    """What one of the scheduler's commands prints."""
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, timeout=30, check=False, env=env, cwd=cwd)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Failure(f"{words[0]} failed: {error}") from None
+    if done.returncode:
+        raise Failure(f"{words[0]} failed: {done.stderr.strip()}")
+    return done.stdout.strip()

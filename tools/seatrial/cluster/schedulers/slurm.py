@@ -1,0 +1,124 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Slurm, and its launcher srun."""
+
+import re
+import signal
+
+from seatrial.base.console import tell
+from seatrial.base.errors import Failure
+from seatrial.cluster.hostlist import expand_counts, expand_hosts
+from seatrial.cluster.mpiexec import Step
+from seatrial.cluster.schedulers.scheduler import Scheduler, ask
+from seatrial.cluster.variables import Env, Ranks, integer_variable, listed_devices
+from seatrial.protocol import JobContext
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch and interactive steps from here.
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+    submit_command = "sbatch"
+    launcher = "srun"
+
+    @classmethod
+    def detect(cls, env: Env, hostname: str) -> "Slurm | None":
+        source = next(filter(env.get, ("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURM_STEP_NODELIST")), None)
+        if source is None:
+            return None
+        cpus = env.get("SLURM_JOB_CPUS_PER_NODE")
+        return cls(
+            env,
+            expand_hosts(env[source]),
+            source,
+            cls.job_id_in(env),
+            cpus_per_node=min(expand_counts(cpus)) if cpus else None,
+            tasks_per_node=integer_variable(env, "SLURM_NTASKS_PER_NODE"),
+        )
+
+    @classmethod
+    def job_id_in(cls, env: Env) -> str | None:
+        return env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
+
+    @classmethod
+    def step_in(cls, env: Env) -> int | None:
+        return integer_variable(env, "SLURM_STEP_ID", "SLURM_STEPID")
+
+    @classmethod
+    def ranks_in(cls, env: Env) -> Ranks | None:
+        if not cls._in_step(env):
+            return None
+        rank = integer_variable(env, "SLURM_PROCID") or 0
+        per_node = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE")
+        size = integer_variable(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+        counts = expand_counts(per_node) if per_node else [size or 1]
+        node, first_rank = 0, 0
+        while node < len(counts) - 1 and first_rank + counts[node] <= rank:  # Slurm's default: block order
+            first_rank, node = first_rank + counts[node], node + 1
+        stated_node, local_rank = integer_variable(env, "SLURM_NODEID"), integer_variable(env, "SLURM_LOCALID")
+        local_size = counts[min(node if stated_node is None else stated_node, len(counts) - 1)]
+        local_rank = rank - first_rank if local_rank is None else local_rank
+        return Ranks(rank, size or sum(counts), local_rank, local_size, "srun's variables")
+
+    @classmethod
+    def _in_step(cls, env: Env) -> bool:
+        """A batch script has SLURM_PROCID too, but is one process however many tasks the job has."""
+        if "SLURM_PROCID" not in env:
+            return False
+        if (step := cls.step_in(env)) is not None:
+            return step < _FIRST_SPECIAL_STEP
+        return env["SLURM_PROCID"] != "0" or any(name.startswith("SLURM_STEP_") for name in env)
+
+    @classmethod
+    def gpus_in(cls, env: Env) -> int | None:
+        count = integer_variable(env, "SLURM_GPUS_ON_NODE")
+        return listed_devices(env, "SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if count is None else count
+
+    @classmethod
+    def requeues_in(cls, env: Env) -> int:
+        return integer_variable(env, "SLURM_RESTART_COUNT") or 0
+
+    def step_hosts(self) -> list[str]:
+        listed = self.env.get("SLURM_STEP_NODELIST")
+        return expand_hosts(listed) if listed and self._in_step(self.env) else self.hosts
+
+    def is_interactive_shell(self) -> bool:
+        return "SLURM_PTY_PORT" in self.env
+
+    def in_rank_order(self, hosts: list[str]) -> list[str]:
+        chosen = set(hosts)
+        return [host for host in self.hosts if host in chosen]
+
+    def command_line(self, step: Step) -> list[str]:
+        words = ["srun", f"--nodes={len(step.hosts)}", f"--ntasks={step.size}", f"--ntasks-per-node={step.per_node}"]
+        if step.hosts != self.hosts:
+            words.append(f"--nodelist={step.host_argument()}")
+        if self.cpus_per_node:
+            words.append(f"--cpus-per-task={self.cpus_per_node // step.per_node}")
+        # --overlap: the step of a failed attempt may hold its CPUs for a while yet.
+        words += [f"--cpu-bind={'cores' if step.cpu_bind == 'auto' else step.cpu_bind}", "--overlap", "--export=ALL"]
+        return words + ["--kill-on-bad-exit=1"] * step.ends_together + ["--auto-resume=1"] * step.auto_resume
+
+    def lost_hosts(self, hosts: list[str]) -> list[str]:
+        """The job's variables still list a lost host, so this asks."""
+        if not self.job_id:
+            return []
+        try:
+            live = set(expand_hosts(ask("squeue", "--noheader", f"--jobs={self.job_id}", "--format=%N")))
+        except Failure as failure:
+            tell(f"warning: cannot list the job's live hosts: {failure}")
+            return []
+        return [host for host in hosts if live and host not in live]
+
+    def start_over(self, bad_hosts: list[str], context: JobContext) -> str | None:
+        job = str(self.job_id)
+        described = ask("scontrol", "show", "job", job)
+        if "BatchFlag=1" not in described:
+            return None
+        excluded = [*re.findall(r"ExcNodeList=([^\s(]+)", described), *bad_hosts]
+        # Requeueing ends this job with SIGTERM, which must reach neither us nor scontrol.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        ask("scontrol", "requeue", job)
+        # Only a pending job takes this, and a requeued one stays pending until its old run has ended.
+        ask("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(excluded)}")
+        return f"requeued job {job}"

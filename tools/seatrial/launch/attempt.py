@@ -1,0 +1,53 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What came of running one command on some hosts."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from seatrial import protocol
+from seatrial.base.errors import Failure
+
+
+@dataclass
+class Attempt:
+    hosts: list[str]
+    began: float = field(default_factory=time.time)
+    ended: float = 0.0
+    failure: Failure | None = None
+    supervised: bool = True
+    output: str = ""
+    """Of a probe. Ranks print as they go."""
+
+    # What the ranks reported:
+    folder: Path | None = None
+    world_sizes: list[int] = field(default_factory=list)
+    last_step: int | None = None
+    began_training: float | None = None
+    last_saved: float | None = None
+    verdict: protocol.VerdictWritten | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return self.failure.exit_code if self.failure else 0
+
+    @property
+    def step(self) -> int | None:
+        """Where it ended."""
+        return self.failure.step if self.failure and self.failure.step is not None else self.last_step
+
+    def note(self, event: protocol.Event) -> None:
+        match event:
+            case protocol.FolderOpened(path):
+                self.folder = Path(path)
+            case protocol.CanResumeAt(world_sizes):
+                self.world_sizes = world_sizes
+            case protocol.Stepped(step):
+                self.last_step = step
+            case protocol.TrainingBegan():
+                self.began_training = time.time()
+            case protocol.Saved():
+                self.last_saved = time.time()
+            case protocol.VerdictWritten():
+                self.verdict = event

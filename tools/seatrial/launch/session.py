@@ -1,0 +1,146 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The one way to run something on an allocation's hosts."""
+
+import math
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+from seatrial.base.errors import Failure
+from seatrial.cluster import network
+from seatrial.launch.attempt import Attempt
+from seatrial.launch.command import Line, host_line, rank_line
+from seatrial.launch.keeper import PASSED_SIGNALS
+from seatrial.launch.options import LaunchOptions
+from seatrial.launch.placement import Placement, place
+from seatrial.launch.process import started
+from seatrial.launch.supervisor import STOP_SIGNALS, Limits, Supervisor, interruption
+from seatrial.launch.survey import Survey, take_survey
+from seatrial.protocol import Event, JobContext, Kind
+from seatrial.spec.pins import pins
+
+AT_ONCE = 64
+"""Launches. A scheduler is slow to start more."""
+
+
+@dataclass(frozen=True)
+class Task:
+    command: Sequence[str]
+    placement: Placement
+    limit: float = math.inf
+    """Seconds for all of it."""
+    patience: float = field(default_factory=lambda: pins().timeout_seconds)
+    """Seconds for which a rank may be absent or silent."""
+    context: JobContext = field(default_factory=JobContext)
+    log: IO[str] | None = None
+    """Takes the ranks' output, in place of this process's own streams."""
+    auto_resume: bool = False
+    """Whether the platform may restart it, and so hide its failures from us."""
+    on_event: Callable[[Event], None] = lambda _event: None
+    is_probe: bool = False
+    """A probe runs once on each host, with no keeper, and its output is kept. It works where little else does."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class Session:
+    """Inside `with`, it catches signals and passes them on to the ranks that it runs."""
+
+    def __init__(self, options: LaunchOptions, survey: Survey | None = None) -> None:
+        self.options = options
+        self.survey = survey or take_survey(options)
+        self.placement = place(self.survey, options)
+        self._signals: list[int] = []
+        self._started: dict[Future[Attempt], Task] = {}
+        self._pool = ThreadPoolExecutor(2 * AT_ONCE, "launch")
+
+    def __enter__(self) -> "Session":
+        def catch(number: int, _frame: object) -> None:
+            self._signals.append(number)
+
+        self._handlers = {number: signal.signal(number, catch) for number in PASSED_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for task in self._started.values():
+            task.cancelled.set()
+        self._pool.shutdown()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    @property
+    def interruption(self) -> Failure | None:
+        """Set once a signal has asked this process to stop."""
+        return next((interruption(number) for number in self._signals if number in STOP_SIGNALS), None)
+
+    def on(self, hosts: Sequence[str]) -> Placement:
+        return replace(self.placement, hosts=list(hosts), spares=[])
+
+    def line(self, task: Task) -> Line:
+        if task.is_probe:
+            return host_line(self.survey, task.placement, task.command)
+        line = rank_line(self.survey, self.options, task.placement, task.command, auto_resume=task.auto_resume)
+        return replace(line, env=line.env | task.context.encode())
+
+    def run(self, task: Task) -> Attempt:
+        if task.is_probe:
+            return self._probe(task)
+        _await_master(task.placement, task.patience)
+        limits = Limits(task.limit, task.patience, task.cancelled)
+        return Supervisor(self.survey, task.placement, limits, self._signals, task.on_event).run(
+            self.line(task), task.log
+        )
+
+    def start(self, task: Task) -> "Future[Attempt]":
+        """`run`, in the background. What is still running when the session ends is ended."""
+        future = self._pool.submit(self.run, task)
+        self._started[future] = task
+        return future
+
+    def run_all(self, tasks: Sequence[Task]) -> list[Attempt]:
+        """At once, on disjoint hosts. The failure of one leaves the others alone."""
+        hosts = [host for task in tasks for host in task.placement.hosts]
+        if len(set(hosts)) < len(hosts):
+            raise ValueError("tasks that run at once must not share a host")
+        with ThreadPoolExecutor(AT_ONCE, "launch") as pool:
+            return list(pool.map(self.run, tasks))
+
+    def probe_each(self, hosts: Sequence[str], task_for: Callable[[Placement], Task]) -> dict[str, Attempt]:
+        """A launch for each host, since a launcher gives up on all its hosts when one is dead."""
+        return dict(zip(hosts, self.run_all([task_for(self.on([host])) for host in hosts]), strict=True))
+
+    def _probe(self, task: Task) -> Attempt:
+        attempt, deadline = Attempt(task.placement.hosts), time.monotonic() + task.limit
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            with started(self.line(task), stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
+                while process.poll() is None and time.monotonic() < deadline and not self.interruption:
+                    if task.cancelled.wait(0.02):
+                        break
+                code = process.returncode
+            log.seek(0)
+            attempt.output, attempt.ended = log.read(), time.time()
+        if code is None:
+            attempt.failure = self.interruption or Failure(f"nothing within {task.limit:g} s", kind=Kind.HANG)
+        elif code:
+            last_words = attempt.output.strip().rpartition("\n")[2][:200]
+            attempt.failure = Failure(last_words or f"exit code {code}", kind=Kind.EXIT, exit_code=code)
+        return attempt
+
+
+def _await_master(placement: Placement, seconds: float) -> None:
+    """torchrun would wait for node 0 as well, but end in a traceback that names neither side."""
+    if (peers := placement.peers) and peers.node_rank:
+        try:
+            network.connect(peers.master, peers.port, seconds).close()
+        except OSError as error:
+            raise Failure(
+                f"{socket.gethostname()} found nobody at {peers.master}:{peers.port} within {seconds:g} s "
+                f"({error.strerror or error}). Is node 0 running, and is that its name?"
+            ) from None

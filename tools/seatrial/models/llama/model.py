@@ -1,0 +1,106 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Llama in plain PyTorch. It knows nothing of parallelism, and its names are Hugging Face's."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from seatrial.models.llama.loss import chunked_cross_entropy
+from seatrial.models.matmul import Linear
+from seatrial.spec.preset import Shape
+
+# Llama 3 stretches wavelengths above its first context, keeps those below a quarter of it, and blends between.
+ORIGINAL_CONTEXT, LOW_FREQUENCY_FACTOR, HIGH_FREQUENCY_FACTOR = 8192, 1.0, 4.0
+
+
+@functools.lru_cache(maxsize=8)
+def rotary_table(shape: Shape, length: int, device: torch.device) -> torch.Tensor:
+    """Cosines and sines, as (2, length, 1, head width / 2). No buffer, so the meta device cannot leave it empty."""
+    assert shape.rope_theta is not None and shape.rope_scaling_factor is not None
+    frequencies = shape.rope_theta ** -(torch.arange(0, shape.head_width, 2, device="cpu") / shape.head_width)
+    turns = ORIGINAL_CONTEXT * frequencies / (2 * math.pi)
+    kept = ((turns - LOW_FREQUENCY_FACTOR) / (HIGH_FREQUENCY_FACTOR - LOW_FREQUENCY_FACTOR)).clamp(0, 1)
+    frequencies = frequencies * (kept + (1 - kept) / shape.rope_scaling_factor)
+    angles = torch.outer(torch.arange(length, device="cpu"), frequencies)[:, None]
+    return torch.stack([angles.cos(), angles.sin()]).to(device)
+
+
+def rotate(heads: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    (first, second), (cos, sin) = heads.chunk(2, dim=-1), table.to(heads.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_width = shape.head_width
+        self.q_proj = Linear(shape.hidden_width, shape.hidden_width, bias=False)
+        self.k_proj = Linear(shape.hidden_width, shape.kv_heads * shape.head_width, bias=False)
+        self.v_proj = Linear(shape.hidden_width, shape.kv_heads * shape.head_width, bias=False)
+        self.o_proj = Linear(shape.hidden_width, shape.hidden_width, bias=False)
+
+    def forward(self, hidden: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        # The number of heads is left open, since tensor parallelism gives each rank only some.
+        q, k, v = (
+            each(hidden).unflatten(-1, (-1, self.head_width)) for each in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k, v = (heads.transpose(1, 2) for heads in (rotate(q, table), rotate(k, table), v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
+        output: torch.Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class FeedForward(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_proj = Linear(shape.hidden_width, shape.intermediate_size, bias=False)
+        self.up_proj = Linear(shape.hidden_width, shape.intermediate_size, bias=False)
+        self.down_proj = Linear(shape.intermediate_size, shape.hidden_width, bias=False)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.down_proj(F.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.hidden_width, shape.norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = nn.RMSNorm(shape.hidden_width, shape.norm_eps)
+        self.mlp = FeedForward(shape)
+
+    def forward(self, hidden: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), table)
+        output: torch.Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return output
+
+
+class Llama(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape = shape.completed()
+        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.hidden_width)
+        self.layers = nn.ModuleDict({str(index): Block(shape) for index in range(shape.num_layers)})
+        self.norm = nn.RMSNorm(shape.hidden_width, shape.norm_eps)
+        # A tied model has no second tensor at all, so sharding and loading cannot untie it.
+        self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.hidden_width, shape.vocab_size, bias=False)
+
+    @property
+    def output_weight(self) -> torch.Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+        """The logits; or, given `targets`, the mean loss."""
+        table = rotary_table(self.shape, tokens.shape[1], tokens.device)
+        hidden = self.embed_tokens(tokens)
+        for block in self.layers.values():
+            hidden = block(hidden, table)
+        hidden = self.norm(hidden)
+        if targets is None:
+            return F.linear(hidden, self.output_weight)
+        return chunked_cross_entropy(hidden, self.output_weight, targets)

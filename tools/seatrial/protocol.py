@@ -1,0 +1,181 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""All that the launcher and the ranks tell each other. docs/launching.md has the table of variables.
+
+The launcher gives each rank a `JobContext`, as environment variables. A rank answers with `Event`s, as
+lines of JSON that its keeper forwards.
+"""
+
+import enum
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Kind(str, enum.Enum):
+    """Why a run cannot go on. The value names the failure's check in result.json."""
+
+    USAGE = "usage"
+    """Bad flags or a bad input file."""
+    VERDICT = "verdict"
+    """The run finished, and a check failed."""
+    INTERRUPTED = "interrupted"
+    ERROR = "error"
+    """The program raised something that nobody expected."""
+    NONFINITE = "nonfinite"
+    MEMORY = "memory"
+    DEVICE = "device"
+    STORAGE = "storage"
+    DATA = "data"
+    OFFLINE = "offline"
+    HANG = "hang"
+    PEER = "peer"
+    """Contact with another rank was lost. It is the echo of a failure elsewhere."""
+    LOST = "lost"
+    """A rank did not start, or vanished with its host or network."""
+    KILLED = "killed"
+    EXIT = "exit"
+    """A rank exited with an error code, and gave no cause."""
+    LAUNCHER = "launcher"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Kind":
+        return cls.ERROR  # A script may give its failures names of its own.
+
+
+def variable(field: str) -> str:
+    """The variable that holds a field of the job's context."""
+    return f"SEATRIAL_{field.upper()}"
+
+
+class JobContext(msgspec.Struct, frozen=True, omit_defaults=True, rename=variable):
+    run_id: str | None = None
+    output_dir: str | None = None
+    """The run's folder, once an earlier attempt has named it."""
+    attempt: _Count = 0
+    """Retries by our launcher before this start."""
+    exclude: str = ""
+    """Hosts of the allocation to leave unused, with commas between."""
+    job_script: str | None = None
+    world_size: _Count | None = None
+    gpus_per_node: _Count | None = None
+    supervisor: str | None = None
+    """For the keeper alone: a token, a port and the launcher's addresses."""
+    status_file: str | None = None
+    """Where the rank appends its events."""
+    host: str | None = None
+    """This host, as the scheduler lists it."""
+
+    @classmethod
+    def decode(cls, env: Mapping[str, str]) -> "JobContext":
+        stated = {name: env[name] for name in cls.__struct_encode_fields__ if env.get(name)}
+        return msgspec.convert(stated, cls, strict=False)
+
+    def encode(self) -> dict[str, str]:
+        return {name: str(value) for name, value in msgspec.to_builtins(self).items()}
+
+
+class Restarts(msgspec.Struct, frozen=True):
+    """How often a job was started before, by who started it again. Only retries use up `--auto-retry`."""
+
+    retries: int = 0
+    requeues: int = 0
+    """By the scheduler, as after a preemption."""
+    by_agent: int = 0
+    """By torchrun or an operator."""
+
+    def __bool__(self) -> bool:
+        return bool(self.retries or self.requeues or self.by_agent)
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class FolderOpened(_Message, frozen=True):
+    path: str
+
+
+class CanResumeAt(_Message, frozen=True):
+    world_sizes: list[int]
+
+
+class TrainingBegan(_Message, frozen=True):
+    step: int
+
+
+class Stepped(_Message, frozen=True):
+    step: int
+
+
+class Saved(_Message, frozen=True):
+    step: int
+
+
+class VerdictWritten(_Message, frozen=True):
+    shown: bool
+
+
+class Failed(_Message, frozen=True):
+    message: str
+    kind: Kind
+    exit_code: int
+    hosts: list[str]
+    step: int | None
+    speaker: int | None
+
+
+class Checked(_Message, frozen=True):
+    news: dict[str, Any]
+
+
+Event = Checked | FolderOpened | CanResumeAt | TrainingBegan | Stepped | Saved | VerdictWritten | Failed
+
+
+class Hello(_Message, frozen=True):
+    token: str
+    rank: int
+    port: int
+    """A free port on the keeper's host."""
+
+
+class Heartbeat(_Message, frozen=True):
+    pass
+
+
+class Signalled(_Message, frozen=True):
+    number: int
+
+
+class Exited(_Message, frozen=True):
+    code: int
+
+
+class Start(_Message, frozen=True):
+    master_address: str
+    master_port: int | None
+    """None where rank 0 is another launcher's."""
+    host: str | None
+
+
+class PassSignal(_Message, frozen=True):
+    number: int
+
+
+FromKeeper = Hello | Heartbeat | Signalled | Exited | Event
+ToKeeper = Start | PassSignal
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def decode(line: bytes | bytearray, expected: Any) -> Any:
+    """`expected` is a record's type, or a union of them. Anything else raises `msgspec.DecodeError`."""
+    return msgspec.json.decode(line, type=expected)
