@@ -2,9 +2,9 @@
 # SPDX-License-Identifier: MIT-0
 """The one reader for text files that people write: any line ending, UTF-8, -16 or -32."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +13,7 @@ from seatrial.base.errors import UsageError
 
 MAX_SETTINGS_BYTES = 16 << 20
 MAX_LINE_CHARACTERS = 64 << 20
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HAS_NUL = "has NUL bytes, so it is binary, or UTF-16 with no mark. Save it as UTF-8."
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -31,8 +24,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             stream: io.BufferedReader | gzip.GzipFile = raw
             if raw.peek(2)[:2] == b"\x1f\x8b":
                 stream = gzip.GzipFile(fileobj=raw)
-            start = stream.peek(4)[:4]
-            encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if start.startswith(mark)), "utf-8")
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            if encoding.endswith(("-le", "-be")):  # Guessed from NUL bytes, which a binary file has too.
+                raise UsageError(f"{path}, line 1: {_HAS_NUL}")
             # Bad bytes become surrogates, so that the error can name their line.
             text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
             while line := text.readline(MAX_LINE_CHARACTERS + 1):
@@ -65,7 +59,7 @@ def _require_text(line: str, place: str) -> None:
     if len(line) > MAX_LINE_CHARACTERS:
         raise UsageError(f"{place}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
     if "\0" in line:
-        raise UsageError(f"{place}: has NUL bytes, so it is binary, or UTF-16 with no mark. Save it as UTF-8.")
+        raise UsageError(f"{place}: {_HAS_NUL}")
     if not line.isascii():
         try:
             line.encode()
