@@ -2,6 +2,8 @@
 # SPDX-License-Identifier: MIT-0
 """The rules of CONTRIBUTING.md."""
 
+import ast
+import importlib
 import re
 import runpy
 import shlex
@@ -13,7 +15,16 @@ import pytest
 from seatrial.spec.case import cases
 from seatrial.spec.pins import pins
 from tests.ranks import Job
-from tests.support import CASES, DDP, ROOT, rows_of, run, seatrial
+from tests.support import CASES, DDP, ROOT, result_of, rows_of, run, seatrial
+
+PUBLIC_MODULES = (
+    "seatrial",
+    "seatrial.distributed",
+    "seatrial.kit",
+    "seatrial.kit.images",
+    "seatrial.kit.llama",
+    "seatrial.kit.pipeline",
+)
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +101,33 @@ def test_links_in_the_docs_lead_somewhere(files):
             assert ((ROOT / name).parent / target).exists(), f"{name}: {target}"
 
 
-def test_the_apis_example_runs_and_resumes(files):
-    example = re.search(r"```python\n(.*?)```", files["docs/api.md"], re.DOTALL)[1]
+def test_the_apis_examples_run_and_resume(files):
+    with_a_run, with_the_parts = re.findall(r"```python\n(.*?)```", files["docs/api.md"], re.DOTALL)
     for _ in range(2):
-        Job(1, example).finish()
+        Job(1, with_the_parts).finish()
     assert [row["step"] for row in rows_of("out")] == [5, 10, 15, 20] and Path("out/profile").is_dir()
+    Job(2, with_a_run, folders=["run", "run"]).finish()
+    assert result_of("run/out")["verdict"] == "PASS" and len(rows_of("run/out")) == 20
+
+
+def test_the_cases_use_only_public_names_and_the_docs_have_them_all(files):
+    api = files["docs/api.md"]
+    modules = {name.rpartition(".")[2]: importlib.import_module(name) for name in PUBLIC_MODULES}
+    for short, module in modules.items():
+        prefix = "" if short in ("seatrial", "distributed") else f"{short}."
+        assert [name for name in module.__all__ if name != "World" and not re.search(rf"\b{prefix}{name}\b", api)] == []
+    for path in CASES.glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                ours = {prefix + each.name for each in node.names if (prefix + each.name).startswith("seatrial")}
+                assert ours <= set(PUBLIC_MODULES), path
+                assert not ours or not any(each.asname for each in node.names), path
+            elif isinstance(node, ast.Attribute):
+                owner = ast.unparse(node.value).removeprefix("seatrial.")
+                assert not re.fullmatch(r"_(?!_).*", node.attr), (path, node.attr)
+                assert owner not in modules or node.attr in modules[owner].__all__, (path, owner, node.attr)
+                assert owner != "run" or f"`run.{node.attr}" in api, (path, node.attr)
 
 
 def test_the_ddp_cases_models_are_those_of_its_case_file():

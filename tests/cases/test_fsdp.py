@@ -148,7 +148,7 @@ from seatrial.training.checkpointer import Checkpointer
 verify = Checkpointer.verify
 def spoilt(self, step):
     self.wait()
-    self._model.norm.weight.data.to_local().add_(1)
+    self._weights.models["model"].norm.weight.data.to_local().add_(1)
     return verify(self, step)
 Checkpointer.verify = spoilt
 """

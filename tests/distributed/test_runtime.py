@@ -61,7 +61,7 @@ def test_threads_are_shared_out_unless_the_user_sets_them():
     from seatrial.cluster import cpus
     cpus.affinity, cpus.cpu_quota, cpus._siblings = lambda: list(range(32)), lambda: 6.0, str
     seatrial.setup_torch("cpu")
-    print("threads", torch.get_num_threads())
+    print(f"threads {torch.get_num_threads()}")
     """
     assert Job(2, source, env={"OMP_NUM_THREADS": None}).finish().count("threads 3") == 2
     assert Job(2, source).finish().count("threads 1") == 2

@@ -6,12 +6,12 @@ import sys
 import pytest
 import torch
 
+from seatrial.kit.llama.trend import LossTrend
 from seatrial.models import matmul
 from seatrial.models.llama import loss as chunked
 from seatrial.models.llama.weights import empty_llama
 from seatrial.spec.preset import find_preset, preset_files
 from seatrial.training.optimizer import DECAY_STYLES, Schedule
-from seatrial.training.trend import LossTrend
 from tests.ranks import Job
 from tests.support import FSDP, losses_of, run
 

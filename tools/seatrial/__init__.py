@@ -9,28 +9,39 @@ from seatrial.released import forward_old_paths
 
 if TYPE_CHECKING:
     from seatrial import distributed
+    from seatrial.base.errors import UsageError
     from seatrial.distributed.runtime import get_torch_device_type, setup_torch, world
+    from seatrial.results.result import Check
     from seatrial.training.checkpointer import Checkpointer
     from seatrial.training.history import History
+    from seatrial.training.loop import Run, start_run
     from seatrial.training.profiler import profile
 
 __version__ = "0.1.0"
 __all__ = [
+    "Check",
     "Checkpointer",
     "History",
+    "Run",
+    "UsageError",
     "distributed",
     "get_torch_device_type",
     "profile",
     "setup_torch",
+    "start_run",
     "world",
 ]
 
 _HOMES = {
+    "Check": "results.result",
     "Checkpointer": "training.checkpointer",
     "History": "training.history",
+    "Run": "training.loop",
+    "UsageError": "base.errors",
     "get_torch_device_type": "distributed.runtime",
     "profile": "training.profiler",
     "setup_torch": "distributed.runtime",
+    "start_run": "training.loop",
     "world": "distributed.runtime",
 }
 

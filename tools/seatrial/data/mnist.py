@@ -21,6 +21,7 @@ from seatrial.results.result import SKIP, Check
 DATASETS = ("mnist", "fashion-mnist", "digits")
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 PIXELS = 28 * 28
+CLASSES = 10
 
 _FOLDERS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 # The two sets have the same file names, and differ in how their labels begin.

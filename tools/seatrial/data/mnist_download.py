@@ -1,23 +1,18 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Getting the images onto every host: each file once, whole, and with one outcome for all ranks."""
+"""Downloading the images: each file once, and whole."""
 
 import http.client
 import os
 import urllib.request
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from seatrial.base.console import progress, tell
 from seatrial.base.errors import Failure
 from seatrial.base.files import exclusive, write_atomically
 from seatrial.data import mnist
 from seatrial.data.reach import first_answering
-from seatrial.distributed.runtime import gather, watchdog
 from seatrial.protocol import Kind
-
-if TYPE_CHECKING:
-    from seatrial.training.run import Run
 
 _MIRRORS = {
     "mnist": ("https://ossci-datasets.s3.amazonaws.com/mnist", "https://storage.googleapis.com/cvdf-datasets/mnist"),
@@ -26,28 +21,6 @@ _MIRRORS = {
 _ANSWER_SECONDS = 10
 _STALL_SECONDS = 30
 _MAX_FILE_BYTES = 256 << 20
-
-
-def images_for(run: "Run", name: str | None, data_dir: Path) -> mnist.Images:
-    """The set of that name. With no name: MNIST, or the digits if it is not to be had."""
-    wanted, unreachable = name or "mnist", None
-    with watchdog().busy():
-        try:
-            if run.world.local_rank == 0:
-                fetch(wanted, data_dir)
-        except Failure as failure:
-            if name or failure.kind is not Kind.OFFLINE:
-                raise
-            unreachable = failure.message
-        unreachable = next(filter(None, gather(unreachable)), None)
-    if unreachable:
-        run.warn("dataset", f"training on the built-in digits instead of MNIST: {unreachable}")
-    images = mnist.load("digits" if unreachable else wanted, data_dir)
-    if images.content != images.name:
-        run.warn(
-            "dataset", f"the {images.name} files under {data_dir} hold {images.content}, whose accuracy floor applies"
-        )
-    return images
 
 
 def fetch(name: str, data_dir: Path) -> None:

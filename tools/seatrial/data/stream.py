@@ -19,6 +19,7 @@ from seatrial.data import hub
 from seatrial.data.corpus import Pieces, document, text_column
 from seatrial.data.token_file import Draw
 from seatrial.data.tokenizer import Tokenizer, Tokens
+from seatrial.distributed.runtime import cpu_group
 from seatrial.protocol import Kind
 
 Block = tuple[dict[str, Any], Tokens]
@@ -76,7 +77,7 @@ class StreamBatches:
             self._offset, needed = self._offset + len(parts[-1]), needed - len(parts[-1])
         passes = torch.tensor(self._place["passes"])
         if dist.is_initialized():
-            dist.all_reduce(passes, dist.ReduceOp.MAX)
+            dist.all_reduce(passes, dist.ReduceOp.MAX, cpu_group())
         self.passes = int(passes)
         return torch.from_numpy(np.concatenate(parts).astype(np.int64)).view(self._draw.share, -1)
 

@@ -5,12 +5,20 @@
 from typing import TYPE_CHECKING, Any
 
 from seatrial.distributed.ddp import wrap_model_for_ddp
-from seatrial.distributed.runtime import World, get_torch_device_type, setup_torch, world
+from seatrial.distributed.runtime import World, gather, get_torch_device_type, setup_torch, world
 
 if TYPE_CHECKING:
     from seatrial.distributed.fsdp import wrap_model_for_fsdp
 
-__all__ = ["World", "get_torch_device_type", "setup_torch", "world", "wrap_model_for_ddp", "wrap_model_for_fsdp"]
+__all__ = [
+    "World",
+    "gather",
+    "get_torch_device_type",
+    "setup_torch",
+    "world",
+    "wrap_model_for_ddp",
+    "wrap_model_for_fsdp",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """From any exception on any rank to the one failure that all ranks report."""
 
+import signal
 import traceback
 
 import torch
@@ -14,12 +15,15 @@ from seatrial.cluster.machine import host_name
 from seatrial.distributed.runtime import is_set_up, watchdog, world
 from seatrial.protocol import Kind
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "Read error", "gloo/transport")
 
 
 def as_failure(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error
+    if isinstance(error, KeyboardInterrupt):
+        return Failure("stopped by SIGINT", kind=Kind.INTERRUPTED, exit_code=128 + signal.SIGINT)
     host = host_name()
     who = world().name(world().rank) if is_set_up() else host
     text = str(error).strip().partition("\n")[0][:500]
@@ -36,6 +40,16 @@ def as_failure(error: BaseException) -> Failure:
     # Nobody expected this one, so its traceback is worth having.
     tell(f"{who}:\n{redact(''.join(traceback.format_exception(error)).rstrip())}")
     return Failure(f"{who} raised {type(error).__name__}: {text}", hosts=[host])
+
+
+def failure_of_exit(code: object) -> Failure | None:
+    """What `sys.exit(code)` says of a run."""
+    if code is None or code == 0:
+        return None
+    if not isinstance(code, int):
+        return Failure(f"the script exited: {code}", kind=Kind.EXIT)
+    kind = Kind.INTERRUPTED if code - 128 in STOP_SIGNALS else Kind.EXIT
+    return Failure(f"the script exited with code {code}", kind=kind, exit_code=code)
 
 
 def first_failure(error: BaseException) -> Failure:

@@ -43,11 +43,20 @@ class Injector:
         while self._active == "hang":
             time.sleep(1)
 
+    @property
+    def drags(self) -> bool:
+        return self._active == "slow"
+
     def drag(self, seconds: float = SLOW_SECONDS) -> None:
-        if self._active == "slow":
+        if self.drags:
             time.sleep(seconds)
 
     def tamper(self, values: torch.Tensor, corruption: float = _CORRUPTION) -> torch.Tensor:
         if self._active in ("nan", "corrupt"):
             return values * (corruption if self._active == "corrupt" else float("nan"))
         return values
+
+    def tamper_with_gradient(self, model: torch.nn.Module) -> None:
+        """For a rank that computes no loss."""
+        if self._active and (gradient := next(model.parameters()).grad) is not None:
+            gradient.copy_(self.tamper(gradient))

@@ -15,7 +15,7 @@ from seatrial.base.console import some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.cluster import network, pmi
 from seatrial.cluster.machine import host_name
-from seatrial.cluster.ranks import job_key, master_address, master_port, step_hosts
+from seatrial.cluster.ranks import detect_ranks, job_key, master_address, master_port, step_hosts
 from seatrial.cluster.variables import Env, Ranks, integer_variable
 from seatrial.protocol import Kind
 
@@ -53,6 +53,23 @@ def meet(env: Env, ranks: Ranks, timeout: float) -> Meeting:
         f"seatrial/{job_key(env) if 'TORCHELASTIC_RUN_ID' not in env else ''}/{env.get('TORCHELASTIC_RESTART_COUNT')}"
     )
     return Meeting(dist.PrefixStore(prefix, store), network.resolve(host))
+
+
+def adopt_group(timeout: float) -> tuple[Meeting, Ranks]:
+    """Meet in the store of the group that the script made. Its ranks count, whoever started the processes."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    # torch offers no public way to that store, and torchrun's outlives a restart.
+    prefix = f"seatrial/adopted/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    keys = [f"host/{each}" for each in range(size)]
+    store.set(keys[rank], host_name())
+    stated = detect_ranks(os.environ)
+    if (stated.rank, stated.size) == (rank, size) and stated.local_size > 1:
+        return Meeting(store), stated
+    store.wait(keys, timedelta(seconds=timeout))
+    hosts = store.multi_get(keys)
+    local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    return Meeting(store), Ranks(rank, size, local_rank, local_size, "the script's process group")
 
 
 def _endpoint(env: Env, ranks: Ranks) -> tuple[str, int]:

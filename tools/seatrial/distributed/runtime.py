@@ -20,9 +20,10 @@ from seatrial.cluster import cpus
 from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import detect_ranks
 from seatrial.cluster.schedulers import detect_scheduler
+from seatrial.cluster.variables import Ranks
 from seatrial.distributed import cpu_tuning
 from seatrial.distributed import device as devices
-from seatrial.distributed.rendezvous import gloo_interface, meet, roll_call
+from seatrial.distributed.rendezvous import Meeting, adopt_group, gloo_interface, meet, roll_call
 from seatrial.distributed.watchdog import Watchdog
 from seatrial.spec.pins import pins
 
@@ -52,59 +53,105 @@ class World:
 
 _world: World | None = None
 _watchdog: Watchdog | None = None
+_cpu_group: Any = None
 
 
 def setup_torch(device: str = "auto", timeout: float | None = None) -> int:
     """Join the job and return this process's rank. A second call changes nothing.
 
     `device` is auto, cpu, cuda or xpu. A rank that keeps the others waiting for `timeout` seconds
-    ends the job, by name.
+    ends the job, by name. A process group that the script has made is adopted.
     """
     global _world, _watchdog
     if _world is not None:
         return _world.rank
     devices.require_supported_torch()
     env, timeout = os.environ, timeout or pins().timeout_seconds
-    ranks = detect_ranks(env)
-    meeting = meet(env, ranks, timeout)
+    adopting = dist.is_initialized()
+    meeting, ranks = adopt_group(timeout) if adopting else _meet(timeout)
+    chosen, entries = _roll_call(meeting, ranks, device, timeout, keep_index=adopting)
+    hosts = tuple(entry["host"] for entry in entries)
+    _watchdog = Watchdog(meeting.store, ranks.rank, hosts, timeout)
+    atexit.register(_leave, own_group=not adopting)
+    if adopting:  # The script's threads and allocator stay as it set them up.
+        _add_cpu_group()
+    else:
+        _tune_process(chosen, entries[ranks.rank], entries)
+        if interface := gloo_interface(meeting.master, entries):
+            env.setdefault("GLOO_SOCKET_IFNAME", interface)
+        dist.init_process_group(
+            devices.group_backends(chosen),
+            store=dist.PrefixStore("group", meeting.store),
+            rank=ranks.rank,
+            world_size=ranks.size,
+            timeout=collective_timeout(),
+        )
+    _world = World(ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, chosen, _backend_of(chosen), hosts)
+    return ranks.rank
+
+
+def _meet(timeout: float) -> tuple[Meeting, Ranks]:
+    ranks = detect_ranks(os.environ)
+    return meet(os.environ, ranks, timeout), ranks
+
+
+def _roll_call(
+    meeting: Meeting, ranks: Ranks, device: str, timeout: float, *, keep_index: bool
+) -> tuple[torch.device, list[dict[str, Any]]]:
+    """This rank's device, and what every rank says of itself."""
     entry: dict[str, Any] = {"host": host_name(), "master": meeting.master}
     chosen, remark = devices.CPU, None
     try:
-        chosen, remark = devices.choose_device(device, ranks, env)
+        chosen, remark = devices.choose_device(device, ranks, os.environ)
+        if keep_index and chosen != devices.CPU:  # Any index but 0 is one that the script chose.
+            chosen = torch.device(chosen.type, torch.accelerator.current_device_index() or chosen.index)
         devices.activate(chosen)
     except Failure as failure:
         entry["failure"] = failure.to_dict()
     own_cpus = cpus.affinity()
     entry |= {"device": chosen.type, "cpus": [own_cpus[0], own_cpus[-1], len(own_cpus)]}
-    entries = roll_call(meeting.store, ranks, entry, env, timeout)
+    entries = roll_call(meeting.store, ranks, entry, os.environ, timeout)
     if remark and ranks.local_rank == 0:
         tell(remark)
+    return chosen, entries
 
-    neighbours = [other for other in entries if other["host"] == entry["host"]]
+
+def _tune_process(device: torch.device, own: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    neighbours = [other for other in entries if other["host"] == own["host"]]
     if not _user_set_threads():
-        sharing = sum(other["cpus"] == entry["cpus"] for other in neighbours)
-        torch.set_num_threads(
-            cpus.threads_per_rank(len(cpus.cores(own_cpus)), sharing, cpus.cpu_quota(), len(neighbours))
-        )
-    if interface := gloo_interface(meeting.master, entries):
-        env.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if chosen == devices.CPU:
+        sharing = sum(other["cpus"] == own["cpus"] for other in neighbours)
+        cores = len(cpus.cores(cpus.affinity()))
+        torch.set_num_threads(cpus.threads_per_rank(cores, sharing, cpus.cpu_quota(), len(neighbours)))
+    if device == devices.CPU:
         cpu_tuning.let_threads_finish()
         cpu_tuning.avoid_page_faults()
 
-    hosts = tuple(other["host"] for other in entries)
-    _watchdog = Watchdog(meeting.store, ranks.rank, hosts, timeout)
-    atexit.register(_leave)
-    dist.init_process_group(
-        devices.group_backends(chosen),
-        store=dist.PrefixStore("group", meeting.store),
-        rank=ranks.rank,
-        world_size=ranks.size,
-        timeout=collective_timeout(),
-    )
-    backend = str(devices.backend_for(chosen.type))
-    _world = World(ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, chosen, backend, hosts)
-    return ranks.rank
+
+def _backends() -> dict[str, str]:
+    """The default group's, by device type."""
+    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+
+
+def _backend_of(device: torch.device) -> str:
+    return _backends().get(device.type) or str(devices.backend_for(device.type))
+
+
+def _add_cpu_group() -> None:
+    global _cpu_group
+    if devices.CPU.type not in _backends():
+        _cpu_group = dist.new_group(backend=devices.backend_for(devices.CPU.type), timeout=collective_timeout())
+
+
+def cpu_group() -> Any:
+    """The group for CPU tensors. None, torch's name for the default group, unless an adopted one takes none."""
+    return _cpu_group
+
+
+def own_rank() -> int:
+    """Also before `setup_torch()`."""
+    if _world is not None:
+        return _world.rank
+    return dist.get_rank() if dist.is_initialized() else detect_ranks(os.environ).rank
 
 
 def world() -> World:
@@ -155,19 +202,19 @@ def collective_timeout() -> timedelta:
 def gather(value: T) -> list[T]:
     """Every rank's `value`, on every rank. It travels on the CPU backend."""
     values: list[Any] = [None] * world().size
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _cpu_group)
     return values
 
 
 def from_rank_zero(value: T) -> T:
     box = [value]
-    dist.broadcast_object_list(box, src=0, device=devices.CPU)
+    dist.broadcast_object_list(box, src=0, group=_cpu_group, device=devices.CPU)
     return box[0]
 
 
 def barrier() -> None:
     """On the CPU backend, so that it neither needs nor synchronises a device."""
-    dist.all_reduce(torch.zeros(1))
+    dist.all_reduce(torch.zeros(1, device=devices.CPU), group=_cpu_group)
 
 
 def _user_set_threads() -> bool:
@@ -180,8 +227,8 @@ def _user_set_threads() -> bool:
     return True
 
 
-def _leave() -> None:
+def _leave(*, own_group: bool) -> None:
     watchdog().stop()
     # After an uncaught exception, the group may hold a collective that never ends.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+    if own_group and dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

@@ -53,6 +53,10 @@ class Watchdog:
         if step is not None:
             self.step = step
 
+    def forget_beats(self) -> None:
+        """The marked steps are over: from here on, ranks may compute alone for as long as they like."""
+        self._beats = 0
+
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         """Long work that has time limits of its own, such as a download."""

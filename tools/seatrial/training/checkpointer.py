@@ -9,7 +9,7 @@ import os
 import shutil
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from seatrial.base import status
 from seatrial.base.console import size_text, some, tell
@@ -29,10 +28,11 @@ from seatrial.distributed.fsdp import local_part
 from seatrial.protocol import Kind, Saved
 from seatrial.results.result import SKIP, Check
 from seatrial.training import checkpoint_files as files
+from seatrial.training import extras
 from seatrial.training.verdicts import digest
+from seatrial.training.weights import State, Weights
 
-# By parameter name, so that the optimizer's state does not depend on which rank holds what.
-_BY_NAME = StateDictOptions(flatten_optimizer_state_dict=True)
+_EXTRAS = "seatrial.extras"
 
 
 class Checkpointer:
@@ -41,8 +41,8 @@ class Checkpointer:
     def __init__(
         self,
         folder: str | Path,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        model: torch.nn.Module | Mapping[str, torch.nn.Module],
+        optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
         *,
         keep: int = 3,
         identity: dict[str, Any] | None = None,
@@ -54,7 +54,12 @@ class Checkpointer:
         self.folder = Path(folder)
         self.last: Path | None = None
         """The checkpoint that was last saved or loaded."""
-        self._model, self._optimizer, self._keep, self._identity = model, optimizer, keep, identity or {}
+        self._weights = Weights(
+            {"model": model} if isinstance(model, torch.nn.Module) else model,
+            optimizer if isinstance(optimizer, Mapping) else {"optimizer": optimizer},
+        )
+        # As JSON gives it back, or a tuple would differ from the list that was saved for it.
+        self._keep, self._identity = keep, json.loads(json.dumps(identity or {}))
         self._world = runtime.world()
         self._warn = warn or (lambda text: tell(f"warning: {text}") if self._world.rank == 0 else None)
         # Saving overlaps training, so its collectives need a group of their own.
@@ -71,17 +76,21 @@ class Checkpointer:
             )
 
     def save(self, step: int, extra: dict[str, Any] | None = None) -> None:
-        """Copy the state and return; the files are written while training goes on. `extra` must suit JSON."""
+        """Copy the state and return; the files are written while training goes on. Each rank gets its `extra` back."""
+        readable, packed = extras.split(extra or {})
         self.wait()
         final = files.path_for(self.folder, step)
         draft = final.with_name(final.name + files.PARTIAL)
         if self._tends_folder:
             for leftover in self.folder.glob(f"step-*{files.PARTIAL}"):
                 shutil.rmtree(leftover)
-            state = {"format": files.FORMAT, "step": step, "identity": self._identity, "extra": extra or {}}
-            write_atomically(draft / files.STATE_FILE, json.dumps(state))
+            about = {"format": files.FORMAT, "step": step, "identity": self._identity, "ranks": self._world.size}
+            write_atomically(draft / files.STATE_FILE, json.dumps(about | {"extra": readable}))
         runtime.barrier()
-        self._pending = self._publisher.submit(self._publish, self._copy_of_state(), draft, final, step)
+        state = self._copy_of_state()
+        if packed:
+            state[_EXTRAS] = {str(self._world.rank): torch.frombuffer(bytearray(packed), dtype=torch.uint8)}
+        self._pending = self._publisher.submit(self._publish, state, draft, final, step)
         self.last = final
 
     def wait(self) -> None:
@@ -111,9 +120,10 @@ class Checkpointer:
             raise UsageError(
                 f"the checkpoint {path} is of a different model, with {'; '.join(differences)}. Name another folder."
             )
-        self._read(path, self._state())
+        # In a larger world than the saved one, the new ranks take the old ones' state in turn.
+        packed = self._read(path, extra_of=self._world.rank % state.get("ranks", 1))
         self.last = path
-        return dict(state["extra"], step=state["step"])
+        return extras.join(state["extra"], packed) | {"step": state["step"]}
 
     def latest(self, source: str | Path | None = None) -> Path | None:
         """The newest checkpoint that every rank can read in full."""
@@ -137,14 +147,10 @@ class Checkpointer:
         detail = f"{problems[bad[0]]} on {some(map(self._world.name, bad))}" if bad else good
         return Check.of("checkpoint", not bad, f"{self.last} {detail}", (self._world.hosts[rank] for rank in bad))
 
-    def _state(self) -> dict[str, Any]:
-        model, optimizer = get_state_dict(self._model, self._optimizer, options=_BY_NAME)
-        return {"model": model, "optimizer": optimizer}
-
     @torch.no_grad()
-    def _copy_of_state(self) -> dict[str, Any]:
+    def _copy_of_state(self) -> State:
         """In host memory that is kept. `async_save` takes new memory each time, and stalls longer for it."""
-        state = self._state()
+        state = self._weights.to_save()
         for part, values in state.items():
             for name, value in values.items():
                 if not torch.is_tensor(value):
@@ -218,23 +224,26 @@ class Checkpointer:
             message, kind=Kind.STORAGE, hosts=() if self.shared else (self._world.hosts[rank] for rank in ranks)
         )
 
-    def _read(self, path: Path, state: dict[str, Any]) -> None:
+    def _read(self, path: Path, extra_of: int | None = None) -> bytes | None:
+        """Loads the weights. Returns the packed `extra` of that rank, if it saved one."""
+        saved = files.read_metadata(path).state_dict_metadata
+        entry = saved.get(f"{_EXTRAS}.{extra_of}")
+        packed = torch.empty(entry.size if entry else 0, dtype=torch.uint8, device=CPU)
+
+        def read_into(state: State) -> None:
+            wanted = state | ({_EXTRAS: {str(extra_of): packed}} if entry else {})
+            dcp.load(wanted, checkpoint_id=path, process_group=self._group)
+
         try:
             with runtime.watchdog().busy(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*TypedStorage.*")
-                dcp.load(state, checkpoint_id=path, process_group=self._group)
+                self._weights.load(read_into, saved)
         except dcp.CheckpointException as error:
             cause = str(next(iter(error.failures.values()))[0]).partition("\n")[0]
             raise UsageError(
                 f"the checkpoint {path} does not load: {cause}. Move it away to use an earlier one."
             ) from None
-        set_state_dict(
-            self._model,
-            self._optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=_BY_NAME,
-        )
+        return packed.numpy().tobytes() if entry else None
 
     @torch.no_grad()
     def _reload(self, path: Path) -> str | None:
@@ -242,12 +251,15 @@ class Checkpointer:
         before = digest(self._shards())
         for shard in self._shards():
             shard.zero_()
-        self._read(path, self._state())
+        self._read(path)
         return None if digest(self._shards()) == before else "differs from the state in memory"
 
     def _shards(self) -> Iterator[torch.Tensor]:
         return (
-            local_part(value) for part in self._state().values() for value in part.values() if torch.is_tensor(value)
+            local_part(value)
+            for part in self._weights.to_save().values()
+            for value in part.values()
+            if torch.is_tensor(value)
         )
 
     def _read_own_shards(self, path: Path) -> str | None:

@@ -4,11 +4,14 @@
 
 import collections
 import contextlib
+import json
+import os
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +19,24 @@ import torch
 import torch.distributed as dist
 
 from seatrial.distributed import device as devices
-from seatrial.distributed.runtime import is_set_up, world
+from seatrial.distributed.runtime import cpu_group, is_set_up, own_rank, world
 from seatrial.results import metrics as metrics_file
 from seatrial.results.metrics import Row
+from seatrial.training import script_verdict
 from seatrial.training.peak import peak_flops
 
 _PHASES = ("data", "checkpoint", "evaluation")
 _WORK = ("samples", "tokens", "flops")
 _SUMMARISED = ("samples_per_second", "tokens_per_second", "mfu", "step_seconds")
+
+
+@dataclass
+class _Unwritten:
+    """What a step has been given so far. It is kept in case a later call at that step is logged."""
+
+    step: int | None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    labels: Row = field(default_factory=dict)
 
 
 class History:
@@ -42,14 +55,22 @@ class History:
         self._recent: collections.deque[Row] = collections.deque(maxlen=1000)
         self._peak: tuple[float, str] | None = None
         self._last_step: int | None = None
+        """Where the interval began: at a logged step, or at a resume."""
+        self._logged_step: int | None = None
+        self._unwritten = _Unwritten(None)
+        self._row: Row = {}
+        self._row_offset: int | None = None
         self._start_interval()
+        script_verdict.name_folder(self.path.parent)
 
     def resume(self, step: int) -> None:
         """Training goes on after `step`. Later rows move to `metrics.replaced.jsonl`, and the clock restarts."""
+        self._last_step, self._row, self._row_offset = step, {}, None
         if self._writes:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            script_verdict.leave_at_exit(self.path.parent)
             metrics_file.rewind(self.path, step)
-        self._last_step = step
+            self._reopen_last_row(step)
         self._start_interval()
 
     def measure_mfu(self, dtype: torch.dtype) -> None:
@@ -77,34 +98,29 @@ class History:
     ) -> Row | None:
         """Returns the row on logged steps: each metric's mean, `_min` and `_max` over the ranks.
 
-        `labels` are the same on all ranks, and stored as they are.
+        `labels` are the same on all ranks, and stored as they are. A second call at one step adds to its row.
         """
-        self._updates += 1
-        if step % self.log_every and not force:
-            return None
-        values = {
-            name: float(torch.as_tensor(value, dtype=torch.float64).detach().mean()) for name, value in metrics.items()
-        }
-        devices.synchronize(self._device)
-        seconds = time.perf_counter() - self._began - self._totals["evaluation"]
-        own = [*values.values(), seconds, self._peak_memory(), *self._totals.values()]
-        steps = step - self._last_step if self._last_step is not None and step > self._last_step else self._updates
-        if self._last_step is None or step <= self._last_step:
-            self.resume(step - 1)
-        self._last_step = step
-        self._start_interval()
+        return self.record(metrics, step, labels, force=force)
 
-        columns = _across_ranks(own).T
-        row: Row = {"step": step, **labels}
-        for name, column in zip(values, columns, strict=False):
-            row |= {name: column.mean().item(), f"{name}_min": column.min().item(), f"{name}_max": column.max().item()}
-        row |= self._speed(dict(zip(("seconds", "memory", *self._totals), columns[len(values) :], strict=True)), steps)
-        self._recent.append({name: row[name] for name in (*_SUMMARISED, "peak_memory_bytes") if name in row})
+    def record(self, metrics: Mapping[str, Any], step: int, labels: Mapping[str, Any], *, force: bool) -> Row | None:
+        """`update`, for labels of any name."""
+        if self._unwritten.step != step:
+            self._unwritten = _Unwritten(step)
+            self._updates += 1
+        self._unwritten.metrics |= {name: _detached(value) for name, value in metrics.items()}
+        self._unwritten.labels |= labels
+        if step % self.log_every and not force and step != self._logged_step:
+            return None
+        given, self._unwritten, self._logged_step = self._unwritten, _Unwritten(step), step
+        values = {
+            name: float(torch.as_tensor(value, dtype=torch.float64).mean()) for name, value in given.metrics.items()
+        }
+        added = (self._add_to_row if step == self._last_step else self._begin_row)(step, values, given.labels)
         if self._writes:
-            metrics_file.append_row(self.path, row)
+            self._write_row()
             for listener in self.listeners:
-                listener(row)
-        return row
+                listener(added)
+        return self._row
 
     def summary(self) -> dict[str, Any]:
         """Medians of the latest rows, without the first, which pays for warming up."""
@@ -118,7 +134,47 @@ class History:
 
     @property
     def _writes(self) -> bool:
-        return not dist.is_initialized() or dist.get_rank() == 0
+        return not (dist.is_initialized() or is_set_up()) or own_rank() == 0
+
+    def _begin_row(self, step: int, values: dict[str, float], labels: Row) -> Row:
+        devices.synchronize(self._device)
+        seconds = time.perf_counter() - self._began - self._totals["evaluation"]
+        own = [*values.values(), seconds, self._peak_memory(), *self._totals.values()]
+        steps = step - self._last_step if self._last_step is not None and step > self._last_step else self._updates
+        if self._last_step is None or step < self._last_step:
+            self.resume(step - 1)
+        self._last_step, self._row_offset = step, None
+        self._start_interval()
+
+        columns = _across_ranks(own).T
+        timings = dict(zip(("seconds", "memory", *self._totals), columns[len(values) :], strict=True))
+        self._row = row = {"step": step, **labels} | _spread(values, columns) | self._speed(timings, steps)
+        self._recent.append({name: row[name] for name in (*_SUMMARISED, "peak_memory_bytes") if name in row})
+        return row
+
+    def _add_to_row(self, step: int, values: dict[str, float], labels: Row) -> Row:
+        """The row keeps its speeds, and the clock runs on. Returns what is new in it."""
+        spread = _spread(values, _across_ranks(list(values.values())).T) if values else {}
+        added = {"step": step, **labels, **spread, "time": self._row.get("time", time.time())}
+        self._row = self._row | added
+        return added
+
+    def _write_row(self) -> None:
+        """A row that has grown takes the place of the file's last line."""
+        if self._row_offset is None:
+            self._row_offset = self.path.stat().st_size if self.path.exists() else 0
+        else:
+            os.truncate(self.path, self._row_offset)
+        metrics_file.append_row(self.path, self._row)
+
+    def _reopen_last_row(self, step: int) -> None:
+        """A run that resumes after `step` may still add to that step's row. The file has just been rewound."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as stream:
+            for line in collections.deque(stream, maxlen=1):
+                if (row := json.loads(line)).get("step") == step:
+                    self._row, self._row_offset = row, stream.tell() - len(line)
 
     def _start_interval(self) -> None:
         self._totals = dict.fromkeys((*_PHASES, *_WORK), 0.0)
@@ -148,12 +204,25 @@ class History:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _spread(names: Iterable[str], columns: torch.Tensor) -> Row:
+    row: Row = {}
+    for name, column in zip(names, columns, strict=False):
+        row |= {name: column.mean().item(), f"{name}_min": column.min().item(), f"{name}_max": column.max().item()}
+    return row
+
+
 def _across_ranks(values: list[float]) -> torch.Tensor:
-    own = torch.tensor(values, dtype=torch.float64)
+    own = torch.tensor(values, dtype=torch.float64, device=devices.CPU)
     if not dist.is_initialized():
         return own[None]
-    if "cpu" not in dist.get_backend_config():  # A group that the user made, for the accelerator alone.
+    if (
+        cpu_group() is None and "cpu" not in dist.get_backend_config()
+    ):  # A group that the user made, for the accelerator alone.
         own = own.to(torch.accelerator.current_accelerator())
     rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(rows, own)
+    dist.all_gather(rows, own, cpu_group())
     return torch.stack(rows).cpu()

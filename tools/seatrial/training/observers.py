@@ -2,7 +2,6 @@
 # SPDX-License-Identifier: MIT-0
 """Those who watch a run from rank 0: trackers and the Prometheus exporter."""
 
-import argparse
 import functools
 import importlib.util
 import threading
@@ -17,15 +16,16 @@ from seatrial.results.result import Check
 from seatrial.results.trackers.background import BackgroundTracker, Tracker
 from seatrial.results.trackers.mlflow import MlflowTracker
 from seatrial.results.trackers.wandb import WandbTracker
+from seatrial.training.options import RunOptions
 
 
-def require_observer_packages(args: argparse.Namespace) -> None:
-    if args.tracking_uri and not args.use_mlflow:
+def require_observer_packages(options: RunOptions) -> None:
+    if options.tracking_uri and not options.use_mlflow:
         raise UsageError("--tracking_uri says where MLflow logs, so it needs --use_mlflow too")
     needed = {
-        ("mlflow", "mlflow"): args.use_mlflow,
-        ("sagemaker_mlflow", "mlflow"): (args.tracking_uri or "").startswith("arn:"),
-        ("wandb", "wandb"): args.use_wandb,
+        ("mlflow", "mlflow"): options.use_mlflow,
+        ("sagemaker_mlflow", "mlflow"): (options.tracking_uri or "").startswith("arn:"),
+        ("wandb", "wandb"): options.use_wandb,
     }
     for (module, extra), wanted in needed.items():
         if wanted and importlib.util.find_spec(module) is None:
@@ -35,8 +35,7 @@ def require_observer_packages(args: argparse.Namespace) -> None:
 class Observers:
     def __init__(
         self,
-        case: str,
-        args: argparse.Namespace,
+        options: RunOptions,
         config: dict[str, Any],
         folder: Path,
         hosts: list[str],
@@ -45,12 +44,16 @@ class Observers:
     ) -> None:
         self._folder, self._lock = folder, threading.Lock()
         self._exporter = None
-        if args.metrics_port or args.metrics_textfile:
+        self._latest: Row = {}
+        if options.metrics_port or options.metrics_textfile:
             from seatrial.results.prometheus import Exporter
 
-            self._exporter = Exporter(case, folder.resolve().name, hosts, args.metrics_port, args.metrics_textfile)
-        trackers: list[Tracker] = [MlflowTracker(args.tracking_uri, f"seatrial-{case}")] if args.use_mlflow else []
-        trackers += [WandbTracker(folder)] if args.use_wandb else []
+            textfile = Path(options.metrics_textfile) if options.metrics_textfile else None
+            self._exporter = Exporter(options.name, folder.resolve().name, hosts, options.metrics_port, textfile)
+        trackers: list[Tracker] = (
+            [MlflowTracker(options.tracking_uri, f"seatrial-{options.name}")] if options.use_mlflow else []
+        )
+        trackers += [WandbTracker(folder)] if options.use_wandb else []
         earlier = read_description(folder) if resumed else {}
         self._trackers = []
         for tracker in trackers:
@@ -63,7 +66,8 @@ class Observers:
         for tracker in self._trackers:
             tracker.record(row)
         if self._exporter:
-            self._exporter.record(row)
+            self._latest = self._latest | row if self._latest.get("step") == row["step"] else row
+            self._exporter.record(self._latest)
 
     def close(self, verdict: str, model: Any, *, hurry: bool, nonfinite: bool) -> list[Check]:
         if self._exporter:

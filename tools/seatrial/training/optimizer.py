@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from seatrial.distributed.fsdp import local_part
+from seatrial.distributed.runtime import cpu_group
 from seatrial.training.verdicts import nonfinite
 
 DECAY_STYLES = ("constant", "linear", "cosine", "exponential", "plateau")
@@ -65,7 +66,7 @@ class Updater:
             dtype=torch.float64,
         )
         rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-        dist.all_gather(rows, own)
+        dist.all_gather(rows, own, cpu_group())
         losses, has_loss, squares = torch.stack(rows).T
         for what, values in (("the loss", losses), ("the gradient", squares)):
             if bad := (~values.isfinite()).nonzero().flatten().tolist():

@@ -2,24 +2,34 @@
 # SPDX-License-Identifier: MIT-0
 """Preemption: a signal only sets a flag, and the ranks agree on the step at which to stop."""
 
+import contextlib
+import os
 import signal
+import threading
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from torch.utils.data._utils import signal_handling
+
+from seatrial.distributed.device import CPU
+from seatrial.distributed.failures import STOP_SIGNALS
+from seatrial.distributed.runtime import cpu_group
 
 _SECONDS_BETWEEN_VOTES = 0.5
+# One Ctrl-C may arrive twice, from the terminal and from a launcher. A later one means: stop at once.
+_ECHO_SECONDS = 1.0
 
 
 class StopVote:
     def __init__(self) -> None:
         self.agreed: int | None = None
         """The signal, once all ranks know of it."""
-        self._received = 0
+        self._received, self._received_at = 0, 0.0
         self._calls, self._calls_between = 0, 1
         self._last_vote = time.monotonic()
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._note)
+        self._earlier_handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
     def __call__(self) -> bool:
         """Call on every rank after each step. Quick steps vote less often, since a vote is a collective."""
@@ -27,8 +37,8 @@ class StopVote:
         if self._calls < self._calls_between:
             return False
         now = time.monotonic()
-        ballot = torch.tensor([self._received, now - self._last_vote])
-        dist.all_reduce(ballot, dist.ReduceOp.MAX)
+        ballot = torch.tensor([self._received, now - self._last_vote], dtype=torch.float32, device=CPU)
+        dist.all_reduce(ballot, dist.ReduceOp.MAX, cpu_group())
         number, seconds = ballot.tolist()
         fitting = int(self._calls * _SECONDS_BETWEEN_VOTES / max(seconds, 1e-6))
         self._calls_between = max(1, min(fitting, 2 * self._calls))
@@ -36,5 +46,40 @@ class StopVote:
         self.agreed = int(number) or None
         return self.agreed is not None
 
+    def close(self) -> None:
+        """Give the signals back to whoever handled them before."""
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
     def _note(self, number: int, _frame: object) -> None:
-        self._received = self._received or number
+        if not self._received:
+            self._received, self._received_at = number, time.monotonic()
+        elif number == self._received == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def sheltered_workers() -> Iterator[None]:
+    """DataLoader workers that are forked meanwhile obey a stop signal only from their own rank.
+
+    Launchers and schedulers signal all of a rank's processes, and a worker's death would fail the rank before it
+    has saved. torch has no hook for the workers of every loader but the function that sets their handlers.
+    """
+    set_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers_and_shelter() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        set_handlers()
+        threading.Thread(target=_obey, args=(os.getppid(),), daemon=True).start()
+
+    signal_handling._set_worker_signal_handlers = set_handlers_and_shelter
+    try:
+        yield
+    finally:
+        signal_handling._set_worker_signal_handlers = set_handlers
+
+
+def _obey(parent: int) -> None:
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+        pass
+    os._exit(0)  # As torch's own handler does.

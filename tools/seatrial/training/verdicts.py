@@ -41,10 +41,15 @@ def replicas_agree(model: torch.nn.Module) -> Check:
 
 def require_finite(losses: Sequence[float], first_step: int) -> None:
     """Stop all ranks if a loss on any of them is not finite, naming the step and where it began."""
-    own = next((step for step, loss in enumerate(losses, first_step) if not math.isfinite(loss)), None)
-    steps = gather(own)
+    bad_steps = (step for step, loss in enumerate(losses, first_step) if not math.isfinite(loss))
+    stop_if_nonfinite("the loss", next(bad_steps, None))
+
+
+def stop_if_nonfinite(what: str, own_step: int | None) -> None:
+    """A collective. `own_step` is the first at which this rank's `what` was not finite, if there is one."""
+    steps = gather(own_step)
     if found := [step for step in steps if step is not None]:
-        raise nonfinite("the loss", min(found), [rank for rank, step in enumerate(steps) if step == min(found)])
+        raise nonfinite(what, min(found), [rank for rank, step in enumerate(steps) if step == min(found)])
 
 
 def nonfinite(what: str, step: int, ranks: list[int]) -> Failure:

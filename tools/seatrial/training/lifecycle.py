@@ -1,74 +1,82 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""One run of a test case, from joining the job to the verdict."""
+"""A run from joining the job to its verdict: its folder, its watchers, and every way in which it can end."""
 
-import argparse
+import atexit
 import contextlib
 import gc
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from seatrial import protocol
 from seatrial.base import status
 from seatrial.base.console import say, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import redact, redact_all
-from seatrial.cluster.ranks import detect_ranks
 from seatrial.cluster.schedulers import detect_scheduler, job_id, restarts
 from seatrial.cluster.variables import job_context
 from seatrial.distributed import runtime
-from seatrial.distributed.failures import as_failure, first_failure
+from seatrial.distributed.failures import as_failure, failure_of_exit, first_failure
 from seatrial.distributed.faults import Injector
 from seatrial.protocol import Kind
 from seatrial.results import folder as folders
 from seatrial.results.result import FAIL, INTERRUPTED, PASS, WARN, Check, Result
+from seatrial.training import script_verdict
 from seatrial.training.history import History
 from seatrial.training.observers import Observers, require_observer_packages
+from seatrial.training.options import RunOptions
 from seatrial.training.profiler import profile
-from seatrial.training.stop import StopVote
+from seatrial.training.randomness import seed_everything
+from seatrial.training.stop import StopVote, sheltered_workers
+
+Self = TypeVar("Self", bound="Lifecycle")
 
 
-class Run:
-    """`with Run("ddp", args) as run:` ends the process with a verdict, however the block ends."""
+class Lifecycle:
+    """As a context manager, it leaves a verdict however its block ends. Only after a pass does the program go on."""
 
-    def __init__(self, case: str, args: argparse.Namespace) -> None:
-        require_observer_packages(args)
-        self.args = args
-        self.result = Result(case, config=redact_all(vars(args)))
+    def __init__(self, options: RunOptions) -> None:
+        self.result = Result(options.name, config=redact_all(dict(options.config)))
         self.model: torch.nn.Module | None = None
         """Set this to have MLflow store the model."""
         self.restarts = restarts(os.environ)
         self.follows_interruption = False
-        self._rank = detect_ranks(os.environ).rank
+        self._options = options
+        self._rank = runtime.own_rank()
         self._folder: Path | None = None
         self._observers: Observers | None = None
         self._ending = threading.Lock()
-        self._cleanup = contextlib.ExitStack()
+        self._profiling = contextlib.ExitStack()
+        self._until_the_verdict = contextlib.ExitStack()
         self._has_stepped = False
 
-    def __enter__(self) -> "Run":
+    def __enter__(self: Self) -> Self:
         try:
             self._join()
         except Exception as error:
             self._fail(error)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> NoReturn:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, SystemExit):
+            error = failure_of_exit(error.code)
         try:
+            self._settle(error)
             if error:
                 raise error
             self._finish()
-        except KeyboardInterrupt:  # Before the loop, so there is nothing to save.
-            self._fail(Failure("stopped by SIGINT", kind=Kind.INTERRUPTED, exit_code=128 + signal.SIGINT))
-        except Exception as late_error:
-            self._fail(late_error)
+        except (Exception, KeyboardInterrupt) as cause:
+            self._fail(cause)
 
     @property
     def restarted(self) -> bool:
@@ -86,8 +94,7 @@ class Run:
             status.report(protocol.CanResumeAt(world_sizes))
             hosts = list(self.world.hosts)
             self._observers = Observers(
-                self.result.case,
-                self.args,
+                self._options,
                 self.result.config,
                 self.output_dir,
                 hosts,
@@ -96,7 +103,8 @@ class Run:
             self.history.listeners.append(self._observers.record)
         self.describe(resumed_after_step=after_step)
         self.stop_requested = StopVote()
-        gc.freeze()  # What lives now stays, and the collector need not walk it again and again.
+        self._until_the_verdict.callback(self.stop_requested.close)
+        self._until_the_verdict.enter_context(_frozen_heap())
         self._watchdog.beat(after_step)
         runtime.barrier()
         self.history.resume(after_step)
@@ -105,8 +113,9 @@ class Run:
         self.faults.arm(step)
         self._watchdog.beat(step)
         self._profiler.step(step)
-        with self.history.timing("data"):
-            self.faults.drag()
+        if self.faults.drags:
+            with self.history.timing("data"):
+                self.faults.drag()
         if not self._has_stepped and self._rank == 0:
             status.report(protocol.TrainingBegan(step))
         self._has_stepped = True
@@ -122,39 +131,54 @@ class Run:
         self.check(Check(name, WARN, detail))
 
     def check(self, check: Check) -> None:
-        """Rank 0's checks make the verdict."""
+        """Rank 0's checks make the verdict, with those that fail on another rank only."""
         self.result.checks.append(check)
 
     def describe(self, **settings: Any) -> None:
         """Record settings that were worked out rather than given."""
         self.result.config |= redact_all(settings)
 
-    def interruption(self, step: int) -> Failure:
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        """For work that may keep the other ranks waiting for longer than the timeout."""
+        return self._watchdog.busy()
+
+    def interruption(self, step: int, *, saved: bool = True) -> Failure:
         """Raise this after saving, once `stop_requested()` is true."""
         number = self.stop_requested.agreed or signal.SIGTERM
-        message = (
-            f"stopped by {signal.Signals(number).name} after step {step}. The next start in {self.output_dir} goes on"
-            " from there."
-        )
+        outlook = f"The next start in {self.output_dir} goes on from there." if saved else "It tracks nothing to save."
+        message = f"stopped by {signal.Signals(number).name} after step {step}. {outlook}"
         return Failure(message, kind=Kind.INTERRUPTED, exit_code=128 + number, step=step)
 
+    def _settle(self, error: BaseException | None) -> None:
+        """For a subclass's last work before the verdict. `error` is what ended the block."""
+
     def _join(self) -> None:
-        args = self.args
-        runtime.setup_torch(args.device, args.timeout)
+        options = self._options
+        options.require_valid()
+        require_observer_packages(options)
+        fault = options.fault()
+        script_verdict.stand_down()
+        runtime.setup_torch(options.device, options.timeout)
         self.world, self._watchdog = runtime.world(), runtime.watchdog()
         self._watchdog.on_failure = self._end_with
-        self.faults = Injector(args.inject, self.world)
-        if args.profile and max(args.profile_ranks or [0]) >= self.world.size:
+        self._until_the_verdict.enter_context(sheltered_workers())
+        # The script may have called setup_torch itself, with other settings.
+        self._watchdog.timeout = options.timeout or self._watchdog.timeout
+        if options.device not in ("auto", self.world.device.type):
+            raise UsageError(f"the run asks for {options.device}, but setup_torch has chosen {self.world.device.type}")
+        self.faults = Injector(fault, self.world)
+        if options.profile and max(options.profile_ranks or [0]) >= self.world.size:
             raise UsageError(f"--profile_ranks names a rank beyond the job's {self.world.size}")
         self.result.versions, self.result.topology = runtime.describe_world()
         if self._rank == 0:
             self._open_folder()
         self._folder, self.follows_interruption = runtime.from_rank_zero((self._folder, self.follows_interruption))
-        torch.manual_seed(args.seed)
-        self.history = History(self.output_dir)
-        steps = range(args.profile[0], args.profile[1] + 1) if args.profile else ()
-        self._profiler = self._cleanup.enter_context(
-            profile(self.output_dir / "profile", steps=steps, ranks=args.profile_ranks)
+        if options.seed is not None:
+            seed_everything(options.seed)
+        self.history = History(self.output_dir, log_every=options.log_every)
+        steps = range(options.profile[0], options.profile[1] + 1) if options.profile else ()
+        self._profiler = self._profiling.enter_context(
+            profile(self.output_dir / "profile", steps=steps, ranks=options.profile_ranks)
         )
         kind = {"cpu": "CPU", "cuda": "GPU"}.get(self.world.device.type, self.world.device.type.upper())
         self.say(f"Using {self.world.backend.upper()} backend for {kind} training")
@@ -162,7 +186,7 @@ class Run:
     def _open_folder(self) -> None:
         context, result = job_context(os.environ), self.result
         run_id = context.run_id or folders.new_run_id(job_id(os.environ))
-        stated = self.args.output_dir or context.output_dir
+        stated = self._options.output_dir or context.output_dir
         folder = Path(stated) if stated else folders.default_folder(result.case, run_id, result.config)
         self.follows_interruption = folders.earlier_verdict(folder) == INTERRUPTED
         folders.set_result_aside(folder)
@@ -172,26 +196,41 @@ class Run:
         self._folder = folder
         status.report(protocol.FolderOpened(str(folder.resolve())))
 
-    def _finish(self) -> NoReturn:
+    def _finish(self) -> None:
+        together = dist.is_initialized()  # A script may end by destroying its group.
         with self._watchdog.busy():
-            self._cleanup.close()
-            if self.args.profile:
-                summary = next(filter(None, runtime.gather(self._profiler.summary)), None)
-                detail = summary.splitlines()[0] if summary else "the run never reached the steps that --profile names"
-                self.check(Check("profile", PASS if summary else WARN, detail))
+            self._profiling.close()
+            own = (self._profiler.summary, [check for check in self.result.checks if check.status == FAIL])
+            self._add_reports(runtime.gather(own) if together else [own])
             self.result.summary |= self.history.summary()
             self._say_speed()
             if self._rank == 0:
                 self._conclude(None)
-            verdict = runtime.from_rank_zero(self.result.verdict)
+            verdict = runtime.from_rank_zero(self.result.verdict) if together else self.result.verdict
         self._ending.acquire()
+        self._watchdog.on_failure = self._watchdog.end_job
+        self._watchdog.forget_beats()
+        self._until_the_verdict.close()
         if verdict == FAIL and self._rank == 0:
             failed = [check for check in self.result.checks if check.status == FAIL]
             message = "; ".join(f"{check.name}: {check.detail}" for check in failed)
             status.report(Failure(message, kind=Kind.VERDICT, hosts=self.result.suspects()).event())
         elif self._rank and self.world.local_rank == 0 and detect_scheduler(os.environ, self.world.host).log_per_host:
             say(f"Verdict: {verdict}")  # Each pod has a log of its own.
-        sys.exit(int(verdict == FAIL))
+        if verdict == FAIL:
+            sys.exit(1)
+
+    def _add_reports(self, reports: list[tuple[str | None, list[Check]]]) -> None:
+        """Each rank reports its profile's summary and its failed checks."""
+        known = {check.name for check in self.result.checks if check.status == FAIL}
+        for rank, (_, failed) in enumerate(reports):
+            for check in (check for check in failed if check.name not in known):
+                known.add(check.name)
+                self.check(replace(check, detail=f"{self.world.name(rank)}: {check.detail}"))
+        if self._options.profile:
+            summary = next((summary for summary, _ in reports if summary), None)
+            detail = summary.splitlines()[0] if summary else "the run never reached the steps that --profile names"
+            self.check(Check("profile", PASS if summary else WARN, detail))
 
     def _say_speed(self) -> None:
         summary = self.result.summary
@@ -201,7 +240,7 @@ class Run:
             mfu = f", MFU {summary['mfu']:.1%} of the {summary['mfu_basis']}" if "mfu" in summary else ""
             self.say(f"Speed: {rates}{mfu}")
 
-    def _fail(self, error: Exception) -> NoReturn:
+    def _fail(self, error: BaseException) -> NoReturn:
         self._end_with(first_failure(error) if runtime.is_set_up() else as_failure(error))
 
     def _end_with(self, failure: Failure) -> NoReturn:
@@ -238,3 +277,14 @@ class Run:
         if not quiet and not usage:
             self.result.show(self._folder)
             status.report(protocol.VerdictWritten(shown=True))
+
+
+@contextlib.contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """What lives as training starts stays, and the collector need not walk it again and again, nor at exit."""
+    gc.freeze()
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Keeps the module paths of earlier releases importable. Nothing in the project uses them, so skip this file."""
+"""Keeps the module paths of earlier releases importable. Nothing in the project uses them, so skip this folder."""
 
 import importlib
 import sys
@@ -13,11 +13,14 @@ _TEXT = ("corpus", "hub", "stream", "token_file", "tokenizer")
 MOVED = {
     **{f"training.llama.{name}": f"models.llama.{name}" for name in _LLAMA},
     **{f"training.text.{name}": f"data.{name}" for name in _TEXT},
-    **{f"training.{name}": f"data.{name}" for name in ("mnist", "mnist_download", "reach")},
+    **{f"training.{name}": f"data.{name}" for name in ("mnist", "reach")},
     **{f"training.{name}": f"models.{name}" for name in ("matmul", "parity")},
-    "training.llama.session": "training.llama_session",
-    "training.llama.settings": "training.llama_flags",
-    "training.llama.trend": "training.trend",
+    "training.llama.session": "released.session",
+    "training.llama.settings": "kit.llama.flags",
+    "training.llama.trend": "kit.llama.trend",
+    "training.mnist_download": "kit.images.source",
+    "training.run": "released.run",
+    "training.snapshot": "kit.images.snapshot",
     "training.text.data": "data.text",
 }
 _FORMER_PACKAGES = ("training.llama", "training.text")

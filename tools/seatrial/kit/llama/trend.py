@@ -24,6 +24,12 @@ class LossTrend:
         self.losses.append(loss)
         del self.losses[_WINDOW:-_WINDOW]
 
+    def state_dict(self) -> list[float]:
+        return self.losses
+
+    def load_state_dict(self, losses: list[float]) -> None:
+        self.losses = losses
+
     def checks(self, vocabulary: int, *, pretrained: bool = False) -> list[Check]:
         if pretrained:
             detail = f"from {self.losses[0]:.3f} to {self.losses[-1]:.3f}; trained weights need not get better"

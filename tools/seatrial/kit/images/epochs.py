@@ -1,0 +1,142 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The epochs of a run on images: which batch is next, what the losses were, and the snapshot that keeps both."""
+
+import argparse
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from seatrial.base.console import progress
+from seatrial.base.errors import UsageError
+from seatrial.data import mnist
+from seatrial.distributed.runtime import gather
+from seatrial.kit.images import snapshot
+from seatrial.kit.images.source import images_for
+from seatrial.results.result import SKIP, Check
+from seatrial.training.loop import Run
+from seatrial.training.verdicts import nothing_to_train, require_finite
+
+_FEWEST_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """A finished epoch, as this rank saw it."""
+
+    number: int
+    steps: int
+    samples: int
+    """Those of this start, for the speed."""
+    loss: float
+
+
+class Epochs:
+    """Loads the snapshot into `model` and `optimizer`, and is the run's store from then on."""
+
+    def __init__(
+        self, run: Run, args: argparse.Namespace, model: torch.nn.Module, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._run, self._args, self._model, self._optimizer = run, args, model, optimizer
+        self._path = Path(args.checkpoint_path.replace("{output_dir}", str(run.output_dir)))
+        self._done = done = snapshot.restore(self._path, model, optimizer)
+        if self.are_over() and not run.restarted:
+            raise nothing_to_train(f"{self._path} has finished {done.epoch} epochs", "--total_epochs")
+        if done.dataset and args.dataset not in (None, done.dataset):
+            raise UsageError(
+                f"{self._path} was trained on {done.dataset}, not {args.dataset}. Pass another --checkpoint_path."
+            )
+        if done.epoch or done.step:
+            run.say(f"Resuming training from snapshot at Epoch {done.epoch}")
+
+        self._images = images_for(run, done.dataset or args.dataset, args.data_dir).to(run.device)
+        done.dataset, done.seed = self._images.name, args.seed if done.seed is None else done.seed
+        if done.epoch and not done.step:  # AWS's snapshots hold neither the step nor a first loss.
+            steps_per_epoch = math.ceil(len(self._images.train[1]) / run.world.size / args.batch_size)
+            done.step, done.first_loss = done.epoch * steps_per_epoch, math.log(mnist.CLASSES)
+        self._unread_losses: list[torch.Tensor] = []
+        self._samples = self._batches_left = 0
+        run.describe(dataset=self._images.name)
+        run.save_with(self)
+
+    @property
+    def step(self) -> int:
+        return self._done.step
+
+    @property
+    def last_loss(self) -> float | None:
+        """The last epoch's mean, over all ranks."""
+        return self._done.last_loss
+
+    def are_over(self) -> bool:
+        return bool(self._done.epoch >= self._args.total_epochs)
+
+    def batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's images and labels, without end. Call `record` once for each."""
+        done, world, size = self._done, self._run.world, self._args.batch_size
+        assert done.seed is not None
+        while True:
+            with self._run.history.timing("data"):
+                order = done.seed * 10**6 + done.epoch
+                inputs, labels = self._images.epoch(order, done.samples_done, world.rank, world.size)
+                batches = list(zip(inputs.split(size), labels.split(size), strict=True))
+            self._samples, self._batches_left = len(labels), len(batches)
+            with progress(f"Epoch {done.epoch}", len(batches), shown=world.rank == 0) as advance:
+                for batch in batches:
+                    yield batch
+                    advance(1)
+
+    def record(self, loss: torch.Tensor) -> Epoch | None:
+        """Note a step's loss. Returns the epoch if that step was its last."""
+        done = self._done
+        self._unread_losses.append(loss.detach())  # Read once an epoch: reading it now would stall the device.
+        done.step += 1
+        self._batches_left -= 1
+        if self._batches_left:
+            return None
+        losses = self._losses_of_epoch()
+        epoch = Epoch(done.epoch, len(losses), self._samples, statistics.fmean(losses))
+        done.last_loss = statistics.fmean(gather(epoch.loss))
+        done.epoch, done.samples_done, done.losses = done.epoch + 1, 0, None
+        return epoch
+
+    def save(self, step: int) -> None:
+        if self._unread_losses:  # Stopped in the middle of an epoch.
+            self._done.samples_done += len(self._unread_losses) * self._args.batch_size * self._run.world.size
+            self._done.losses = gather(self._losses_of_epoch())
+        snapshot.save(self._path, self._model, self._optimizer, self._done)
+
+    def wait(self) -> None:
+        """A snapshot is whole when `save` returns."""
+
+    @torch.no_grad()
+    def test_accuracy(self) -> float:
+        images, world = self._images, self._run.world
+        with self._run.history.timing("evaluation"):
+            pixels, labels = (part[world.rank :: world.size] for part in images.test)
+            correct = (self._model(images.normalised(pixels)).argmax(1) == labels).sum()
+            return sum(gather(int(correct))) / len(images.test[1])
+
+    def loss_fell(self) -> Check:
+        done = self._done
+        if done.step < _FEWEST_STEPS or done.first_loss is None or done.last_loss is None:
+            return Check("loss", SKIP, "finite, but the run is too short to tell whether it falls")
+        detail = f"finite; {done.first_loss:.3f} untrained, {done.last_loss:.3f} in the last epoch"
+        return Check.of("loss", done.last_loss < 0.99 * done.first_loss, detail)
+
+    def reaches_floor(self, accuracy: float) -> Check:
+        return self._images.accuracy_check(accuracy, self._done.step)
+
+    def _losses_of_epoch(self) -> list[float]:
+        """A collective: this rank's so far, with those from before a stop. One that is not finite stops all ranks."""
+        done = self._done
+        losses: list[float] = torch.stack(self._unread_losses).tolist()
+        self._unread_losses.clear()
+        require_finite(losses, first_step=done.step - len(losses) + 1)
+        if done.first_loss is None:
+            done.first_loss = statistics.fmean(gather(losses[0]))
+        return (done.losses[self._run.world.rank % len(done.losses)] if done.losses else []) + losses

@@ -1,0 +1,70 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Where a sharded Llama starts from: a checkpoint, pretrained weights, or the seed."""
+
+import argparse
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import msgspec
+
+from seatrial.distributed.layout import divisors, split_batch
+from seatrial.models.llama import pretrained
+from seatrial.models.llama.model import Llama
+from seatrial.models.llama.weights import initialise
+from seatrial.training.loop import Run
+from seatrial.training.optimizer import Schedule
+from seatrial.training.verdicts import nothing_to_train
+
+
+@dataclass(frozen=True)
+class Start:
+    global_batch: int
+    micro_batch: int
+    accumulation: int
+    world_sizes: list[int]
+    """Those that can share the global batch, and so can resume this run."""
+    pretrained: bool
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """Saved with each checkpoint, for the next start to read."""
+
+    value: Any
+
+    def state_dict(self) -> Any:
+        return self.value
+
+    def load_state_dict(self, saved: Any) -> None:
+        """`value` has taken it into account."""
+
+
+def resume_or_initialise(run: Run, args: argparse.Namespace, model: Llama) -> Start:
+    """Call once the model and its optimizer are tracked."""
+    identity = msgspec.structs.asdict(model.shape)
+    saved = run.resume(
+        args.resume_from_checkpoint, folder=args.checkpoint_dir, keep=args.checkpoint_keep, identity=identity
+    )
+    if run.step >= args.max_steps and not run.restarted:
+        raise nothing_to_train(f"{run.last_checkpoint} has finished {run.step} steps", "--max_steps")
+    if args.init_from and not saved:
+        with run.busy():
+            pretrained.load_pretrained(model, pretrained.weight_files(args.init_from))
+    elif not saved:
+        initialise(model, args.seed, run.device)
+
+    replicas = run.world.size // args.tp
+    global_batch = args.global_batch_size or saved.get("global_batch") or args.train_batch_size * replicas
+    micro_batch, accumulation = split_batch(global_batch, replicas, args.train_batch_size)
+    run.say(f"Global batch: {global_batch} = {replicas} ranks x {micro_batch} x {accumulation} accumulated")
+    run.describe(global_batch_size=global_batch)
+
+    from_pretrained = saved.get("pretrained", bool(args.init_from))
+    settings = {"global_batch": global_batch, "schedule": asdict(Schedule.of(args)), "pretrained": from_pretrained}
+    for name, value in settings.items():
+        if saved.get(name, value) != value:
+            run.warn(name, f"the flags change the {name} from the checkpoint's {saved[name]} to {value}")
+        run.track(**{name: _Setting(value)})
+    world_sizes = [ranks * args.tp for ranks in divisors(global_batch)]
+    return Start(global_batch, micro_batch, accumulation, world_sizes, from_pretrained)

@@ -1,0 +1,49 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What surrounds one step of a Llama."""
+
+import argparse
+import contextlib
+from typing import Any
+
+import torch
+
+from seatrial.base.console import say
+from seatrial.results.metrics import Row
+from seatrial.spec.preset import Shape
+from seatrial.training.lifecycle import Lifecycle
+from seatrial.training.loop import Run
+
+
+def offloading(run: Run, args: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+    """For the forward pass: with `--offload_activations`, they wait in host memory."""
+    if args.offload_activations:
+        return torch.autograd.graph.save_on_cpu(True, run.device.type)
+    return contextlib.nullcontext()
+
+
+def log_step(
+    run: Run,
+    shape: Shape,
+    batch: torch.Tensor,
+    loss: torch.Tensor | float,
+    labels: Row,
+    *,
+    shared_by: int,
+    force: bool = False,
+) -> None:
+    """Count the work on `batch`, which `shared_by` ranks did together, and log and print the step."""
+    sequences, context = len(batch) / shared_by, batch.shape[1] - 1
+    tokens = sequences * context
+    run.history.count(samples=sequences, tokens=tokens, flops=tokens * shape.flops_per_token(context))
+    print_step(run, run.log(labels, force=force, loss=loss))
+
+
+def print_step(run: Lifecycle, row: Row | None) -> None:
+    # From every node: HyperPod's hang detector watches each node's output.
+    if row and run.world.local_rank == 0:
+        say(
+            f"Batch {row['step']} Loss: {row['loss']:.5f}, Speed: {row['samples_per_second']:.2f} samples/sec, "
+            f"lr: {row['lr']:.6f}, grad norm: {row['grad_norm']:.4f}, {row['tokens_per_second']:.0f} tokens/sec"
+            + (f", schedule: {row['schedule']}" if "schedule" in row else "")
+        )

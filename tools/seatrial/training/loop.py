@@ -1,0 +1,229 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""`seatrial.start_run`: the steps of a training loop, with saving, stopping and resuming between them."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from seatrial.base.errors import Failure, UsageError
+from seatrial.protocol import Kind
+from seatrial.results.metrics import Row
+from seatrial.results.result import PASS, WARN, Check
+from seatrial.training.batches import Batch, Batches
+from seatrial.training.lifecycle import Lifecycle
+from seatrial.training.options import RunOptions
+from seatrial.training.verdicts import stop_if_nonfinite
+
+if TYPE_CHECKING:
+    from seatrial.training.tracked import Tracked
+
+
+def start_run(output_dir: str | Path | None = None, *, name: str | None = None, **options: Any) -> "Run":
+    """Use as `with start_run("out") as run:`. docs/api.md lists the options."""
+    return Run(RunOptions(name or Path(sys.argv[0]).stem.lstrip("-") or "run", output_dir=output_dir, **options))
+
+
+class Store(Protocol):
+    """Keeps a run's state between starts. Both methods are called on every rank."""
+
+    @property
+    def step(self) -> int:
+        """The last step that the restored state has trained, or 0."""
+
+    def save(self, step: int) -> None: ...
+
+    def wait(self) -> None:
+        """Until the last save is whole on disk."""
+
+
+class Run(Lifecycle):
+    """Call every method on all ranks alike."""
+
+    def __init__(self, options: RunOptions) -> None:
+        super().__init__(options)
+        self.step = 0
+        """The step in hand, or the last one that was trained or loaded."""
+        self._store: Store | None = None
+        self._tracked: Tracked | None = None
+        self._loaders = 0
+        self._first_step: int | None = None
+        """Set once the steps have begun."""
+        self._final_step: int | None = None
+        self._saved_step = 0
+        self._in_step = self._save_wanted = self._has_loss = False
+        self._unchecked_losses: list[tuple[int, torch.Tensor]] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def last_checkpoint(self) -> Path | None:
+        """The tracked state's, last saved or loaded."""
+        return self._tracked.last if self._tracked else None
+
+    def track(self, **things: Any) -> None:
+        """Save these with every checkpoint, and load them on a resume. What cannot be saved is refused now."""
+        self._tracking().add(things)
+
+    def batches(self, loader: Iterable[Batch]) -> Batches[Batch]:
+        """`loader`'s batches, epoch after epoch. Their place is tracked."""
+        batches = Batches(loader, self.history)
+        self._loaders += 1
+        self._tracking().add({f"seatrial.loader{self._loaders}": batches})
+        return batches
+
+    def resume(
+        self,
+        source: str | Path | None = None,
+        *,
+        folder: str | Path | None = None,
+        keep: int = 3,
+        identity: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Load the tracked state now, which `steps` otherwise does. Returns the step and the small state, or {}."""
+        tracked = self._tracking()
+        if tracked.is_open:
+            raise UsageError("run.resume comes once, and before run.steps")
+        saved = tracked.open(Path(folder or self.output_dir / "checkpoints"), source, keep, identity)
+        self.step = self._saved_step = tracked.step
+        return saved
+
+    def save_with(self, store: Store) -> None:
+        """In place of `track`, for a file format of one's own. `store` has restored its state already."""
+        if self._store is not None or self._first_step:
+            raise UsageError("a run keeps its state by run.track or by one run.save_with, and says so before run.steps")
+        self._store = store
+        self.step = self._saved_step = store.step
+
+    def steps(
+        self,
+        last: int | None = None,
+        *,
+        save_every: int | None = None,
+        until: Callable[[], bool] | None = None,
+        world_sizes: Iterable[int] | None = None,
+    ) -> Iterator[int]:
+        """Count on to step `last`, or until `until()` holds before a step. The last step is saved too.
+
+        `save_every=0` saves only on a stop signal. `world_sizes` are those that a retry may shrink the job to.
+        """
+        if save_every is not None and save_every < 0:
+            raise UsageError(f"save_every cannot be negative, got {save_every}")
+        if save_every and self._store is None:
+            raise UsageError("save_every has nothing to save. Call run.track(model=..., optimizer=...) first.")
+        self._prepare_steps(last, world_sizes)
+        while (last is None or self.step < last) and not (until and until()):
+            self.step += 1
+            self.begin_step(self.step)
+            self._in_step = True
+            try:
+                yield self.step
+            finally:  # After a `break`, nobody knows how much of the step was done, so nothing below may run.
+                self._in_step = False
+            stopping = self.stop_requested()
+            if stopping or self._save_wanted or (save_every and self.step % save_every == 0):
+                self._save()
+            if stopping:
+                self._wait_for_store()
+                raise self.interruption(self.step, saved=self._store is not None)
+        if save_every != 0 and self._saved_step != self.step:
+            self._save()
+        self._check_losses()
+        self._wait_for_store()
+
+    def log(self, labels: Mapping[str, Any] | None = None, /, *, force: bool = False, **metrics: Any) -> Row | None:
+        """Record this step's `metrics` over the ranks, and `labels` as they are. Returns the row on logged steps.
+
+        A `loss` that is not finite ends the run, at the next logged step and before the next save.
+        """
+        if self._first_step is None:
+            raise UsageError("run.log comes inside or after run.steps, which tells it the step")
+        if "loss" in metrics:  # A copy, and read later: reading it now would stall the device.
+            self._unchecked_losses.append((self.step, torch.as_tensor(metrics["loss"]).detach().clone()))
+            self._has_loss = True
+        forced = force or self.step == self._final_step or not self._in_step
+        row = self.history.record(metrics, self.step, labels or {}, force=forced)
+        if row and "loss" in metrics and len(self._unchecked_losses) == 1 and math.isfinite(row["loss"]):
+            self._unchecked_losses.clear()  # The row has shown it to all ranks.
+        if row:
+            self._check_losses()
+        return row
+
+    def save(self) -> None:
+        """Save as soon as the step in hand ends."""
+        if self._store is None or not self._in_step:
+            raise UsageError("run.save comes inside run.steps, after run.track")
+        self._save_wanted = True
+
+    def verify_checkpoint(self) -> Check:
+        """After the steps: prove that the last one's checkpoint loads, by loading it over the tracked weights."""
+        if not (self._tracked and self._tracked.is_open):
+            raise UsageError("run.verify_checkpoint comes after run.track and run.steps")
+        return self._tracked.verify(self.step)
+
+    def summarise(self, **figures: Any) -> None:
+        """Add to the result's summary."""
+        self.result.summary |= figures
+
+    def _tracking(self) -> "Tracked":
+        # torch's checkpoints take a second to import, which a run with a store of its own need not pay.
+        from seatrial.training.tracked import Tracked
+
+        if self._tracked is None:
+            tracked = Tracked(self)
+            self.save_with(tracked)
+            self._tracked = tracked
+        return self._tracked
+
+    def _prepare_steps(self, last: int | None, world_sizes: Iterable[int] | None) -> None:
+        if self._tracked and not self._tracked.is_open:
+            self.resume()
+        if self._first_step is None:
+            self.start_training(self.step, list(world_sizes or [self.world.size]))
+            self._first_step = self.step + 1
+        self._final_step = last
+        # Of several loops in a row, the one in which the checkpoint was saved gets its random state.
+        if self._tracked and (last is None or last >= self.step):
+            self._tracked.restore_randomness()
+
+    def _save(self) -> None:
+        self._check_losses()
+        if self._store is not None:
+            with self.history.timing("checkpoint"):
+                self._store.save(self.step)
+        self._saved_step, self._save_wanted = self.step, False
+
+    def _wait_for_store(self) -> None:
+        if self._store is not None:
+            self._store.wait()
+
+    def _check_losses(self) -> None:
+        losses, self._unchecked_losses = self._unchecked_losses, []
+        if losses:
+            stop_if_nonfinite("the loss", next((step for step, loss in losses if not loss.isfinite().all()), None))
+
+    def _settle(self, error: BaseException | None) -> None:
+        if isinstance(error, Failure) and error.kind is Kind.NONFINITE:
+            self._wait_for_store()  # All ranks stop here, and the last good checkpoint may be on its way to disk.
+        elif error is None:
+            if dist.is_initialized():  # What a `break` has left undone.
+                self._wait_for_store()
+                self._check_losses()
+            self._judge_steps()
+
+    def _judge_steps(self) -> None:
+        if self._first_step is None:
+            return
+        self.result.summary.setdefault("steps", self.step)
+        if self.step < self._first_step and not self.restarted:
+            self.warn("steps", f"nothing was left to train after step {self.step}")
+        elif all(check.status == WARN for check in self.result.checks):
+            losses = "every loss was finite" if self._has_loss else "no loss was logged"
+            self.check(Check("steps", PASS, f"trained to step {self.step}, and {losses}"))
