@@ -15,11 +15,12 @@ PYTEST := "$(BIN)/python" -m pytest
 INSTALL := tools/install
 SHELL_FILES = git ls-files -z '*.sh' '*.sbatch' '*.pbs' .ci/run 'tests/cluster/*-lab'
 
-.PHONY: demo test test-cluster test-release bench lint render image
+.PHONY: demo test test-cluster test-release drill simulate bench lint render image
 
 demo: $(VENV)/.torch
 	"$(BIN)/seatrial" run ddp -n 2 --device cpu --dataset digits --checkpoint_path '{output_dir}/snapshot.pt'
 	"$(BIN)/seatrial" run fsdp -n 2 --device cpu
+	"$(BIN)/seatrial" accept --device cpu --budget 1m
 
 test: $(VENV)/.test
 	$(PYTEST) --numprocesses 2 --dist worksteal $(TESTS)
@@ -29,6 +30,12 @@ test-cluster: $(VENV)/.test
 
 test-release: $(VENV)/.test
 	$(PYTEST) -m release $(TESTS)
+
+drill: $(VENV)/.test
+	"$(BIN)/python" -m tests.cluster.drill $(DRILL)
+
+simulate: $(VENV)/.test
+	"$(BIN)/python" -m tests.acceptance.simulate
 
 bench: $(VENV)/.test
 	"$(BIN)/python" -m tests.benchmarks.run $(BENCH)

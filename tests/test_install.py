@@ -48,7 +48,7 @@ def test_make_demo_sets_itself_up_in_a_fresh_clone():
     """PYTHON names the interpreter, such as the oldest that we support."""
     run("git", "clone", ROOT, "my clone")
     output = run("make", "demo", cwd="my clone", env={"TORCH_INDEX_URL": NOWHERE}, timeout=1500).stdout
-    assert output.count("Verdict: PASS") == 2
+    assert output.count("Verdict: PASS") == 3
 
 
 @pytest.mark.release

@@ -4,12 +4,17 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.cluster import faults
+from tests.cluster.drill import in_allocation
+from tests.cluster.faults import FaultLab
+from tests.cluster.labs import Slurm
 from tests.ranks import Job
-from tests.support import FSDP, result_of, run, script
+from tests.support import FSDP, ROOT, SEATRIAL, result_of, run, script, wait_for
 
 SKEWED_CLOCK = (
     "import socket, time\nif socket.gethostname() == 'node3':\n    real = time.time\n    time.time = lambda: real() +"
@@ -123,3 +128,84 @@ def test_a_really_full_disk_keeps_the_earlier_checkpoint_and_a_read_only_one_is_
         assert "after step 2" in Job(2, *flags).finish()
     finally:
         run("umount", "disk")
+
+
+def accepted(lab, *flags):
+    result = json.loads(in_allocation(lab, "accept", "--json", *flags))
+    print(lab.log.read_text())
+    return result
+
+
+def test_the_drills_rows_that_need_no_timing(scratch):
+    """Several at once, on hosts whose speeds are chance, so only the checks of values and of the survey count."""
+    with FaultLab(scratch / "drill-values", 4, metered=False) as lab:
+        faults.corrupting_nic(lab, "node1")
+        faults.rare_bit_flip(lab, "node2")
+        faults.missing_mount(lab, "node3")
+        faults.wrong_hosts_entry(lab, "node4")
+        found = alarms(accepted(lab, "--budget=150", "--only=links,compute"))
+    assert (found["compute"], found["shared folder"], found["names"]) == (["node2"], ["node3"], ["node4"])
+    assert "node1" in found["links"]
+
+    with FaultLab(scratch / "drill-outages", 5, metered=False) as lab:
+        faults.mtu_black_hole(lab, "node2")
+        faults.blocked_pair(lab, "node3")
+        result = accepted(lab, "--only=reach,collectives,ddp")
+    assert alarms(result) == {"reach": ["node2", "node3", "node5"]}
+    assert result["summary"]["good_hosts"] == ["node1", "node4"] and result["summary"]["good_hosts_pass"]
+
+
+def test_a_host_that_dies_midway_is_named_also_where_hosts_share_a_launch(scratch):
+    with FaultLab(scratch / "drill-death", 3, metered=False) as lab:
+        shared = "import seatrial.launch.session as session\nsession.AT_ONCE = 1\n"
+        lab.env["PYTHONPATH"] = str(script("site/sitecustomize.py", shared).parent)
+        lab.once(lambda: "collectives ..." in lab.log.read_text(), lambda: lab.lab("kill-node", "node2", cwd="/"))
+        result = accepted(lab, "--only=patterns,collectives,ddp,fsdp")
+    assert alarms(result) == {"lost hosts": ["node2"]} and result["summary"]["good_hosts"] == ["node1", "node3"]
+
+
+def test_the_shipped_file_accepts_and_a_preflight_swaps_in_a_spare(slurm, files, venv):
+    job = slurm.submit("accept.sbatch", "--only=reach,bf16,training", cwd=files).finish()
+    assert "All 2 hosts pass" in job.output and (job.folder / "certificate.html").exists()
+
+    # A fault that leaves no speeds to compare, since those of hosts that share two cores are chance.
+    no_torch = "import socket, sys\nif socket.gethostname() == 'node1':\n    sys.modules['torch'] = None\n"
+    env = {"PYTHONPATH": script("site/sitecustomize.py", no_torch).parent}
+    line = f"#!/bin/sh\n{venv}/bin/seatrial launch --preflight 90 $1 sh -c 'echo ran on $SLURMD_NODENAME'\n"
+    flags = ("--nodelist=node[1-2]", "--exclusive", script("job", line))
+    output = slurm.submit(*flags, "--spares=1", env=env).finish().output
+    assert "going on without node1" in output and re.findall("ran on (node.)", output) == ["node2"]
+    output = slurm.submit(*flags, env=env).finish(1).output
+    assert "needs 2 good hosts, and has 1" in output and "ran on" not in output
+
+
+@pytest.mark.parametrize(
+    ("hook", "setting"), [("prolog", "Prolog"), ("epilog", "Epilog"), ("health-check", "HealthCheckProgram")]
+)
+def test_the_hooks_drain_a_sick_node_and_leave_a_healthy_one(scratch, hook, setting):
+    """The hooks look for seatrial in /opt/seatrial, and get this environment in its place."""
+    text = (ROOT / f"4.validation_and_observability/1.cluster-acceptance/hooks/{hook}.sh").read_text()
+    text = text.replace("--budget 2m", "--budget 1m").replace("/opt/seatrial", str(Path("venv").resolve()))
+    script("broken/torch.py", "raise ImportError('libcudart.so is missing')")
+    program = f"""#!/bin/sh
+    [ "$(hostname)" = node2 ] && export PYTHONPATH={Path("broken").resolve()}
+    {" ".join(SEATRIAL)} "$@" >{Path.cwd()}/$(hostname).part; code=$?
+    cat {Path.cwd()}/$(hostname).part; mv {Path.cwd()}/$(hostname).part {Path.cwd()}/$(hostname).said; exit $code
+    """
+    script("venv/bin/seatrial", program.replace('"$@"', '$(echo "$@" | sed s/--local//)'))  # It must notice by itself.
+    with Slurm(scratch / f"slurm-{hook}", 2) as lab:
+        configuration = Path(lab.env["LAB_DIR"], "slurm.conf")
+        installed = script(f"{hook}.sh", text.replace("set -u", f"set -u\nexport SLURM_CONF={configuration}"))
+        with configuration.open("a") as stream:
+            stream.write(f"{setting}={installed}\n" + "HealthCheckInterval=30\n" * (hook == "health-check"))
+        lab.lab("run", "scontrol", "reconfigure")
+        if hook != "health-check":
+            lab.lab("run", "srun", "--nodes=2", "true", code=None)
+        said = wait_for(lambda: [Path(f"node{n}.said").read_text() for n in (1, 2)], "both hooks")
+        drained = wait_for(
+            lambda: re.findall(
+                r"(node\S+) seatrial: FAIL.*libcudart", lab.lab("run", "sinfo", "-hRo", "%N %200E").stdout
+            )
+        )
+        states = lab.lab("run", "sinfo", "-hNo", "%N %T").stdout
+    assert said[0].startswith("seatrial: PASS") and drained == ["node2"] and "node1 drain" not in states

@@ -131,11 +131,7 @@ class Failed(_Message, frozen=True):
     speaker: int | None
 
 
-class Checked(_Message, frozen=True):
-    news: dict[str, Any]
-
-
-Event = Checked | FolderOpened | CanResumeAt | TrainingBegan | Stepped | Saved | VerdictWritten | Failed
+Event = FolderOpened | CanResumeAt | TrainingBegan | Stepped | Saved | VerdictWritten | Failed
 
 
 class Hello(_Message, frozen=True):

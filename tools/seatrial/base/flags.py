@@ -4,6 +4,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -91,3 +92,11 @@ def split_at_dashes(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 SECONDS = number(1, 7 * 86400)
+DURATION = re.compile(r"(\d+(?:\.\d+)?)([smh]?)", re.IGNORECASE)
+
+
+def duration(text: str) -> float:
+    found = DURATION.fullmatch(text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"expected a time such as 90, 30m or 8h, got {text!r}")
+    return SECONDS(str(float(found[1]) * {"m": 60, "h": 3600}.get(found[2].lower(), 1)))

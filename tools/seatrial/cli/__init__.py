@@ -14,6 +14,7 @@ from seatrial.base.errors import Failure, describe_os_error, unknown
 from seatrial.base.status import print_failure
 
 COMMANDS = {
+    "accept": "is this cluster good? one verdict, and a certificate",
     "run": "launch a test case",
     "prepare": "fetch what a case needs, for offline nodes",
     "launch": "launch any command on every rank",

@@ -4,9 +4,10 @@
 
 from pathlib import Path
 
+from seatrial.acceptance.preflight import preflight
 from seatrial.base.console import print_table, say
 from seatrial.base.files import write_atomically
-from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes
+from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes, value_of
 from seatrial.launch.benchmark import run_benchmarks, scaled_placements
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
@@ -35,11 +36,13 @@ def main(words: list[str]) -> int:
     args = parser.parse(own)
     find_preset(args.model)
     session, baseline = Session(LaunchOptions.of(args)), read_baseline(args)
-    placements = scaled_placements(session, args.scale)
+    scaled_placements(session, args.scale)  # Refuses bad scales before anything is written.
     folder = args.output_dir or unused_folder("benchmark", new_run_id(session.survey.scheduler.job_id))
     if not args.dry_run:
         set_result_aside(folder)
     with session:
+        preflight(session, value_of("--device", case_flags) or "auto")
+        placements = scaled_placements(session, args.scale)
         result, stop_code = run_benchmarks(session, placements, args.model, case_flags, folder)
     if args.dry_run:
         return 0

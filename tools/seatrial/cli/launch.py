@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Run a command as every rank of a job: on a laptop, in a Slurm allocation or in a PBS job."""
 
+from seatrial.acceptance.preflight import preflight
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
 from seatrial.launch.job import launch
@@ -17,4 +18,5 @@ def main(words: list[str]) -> int:
     if not command:
         raise UsageError("what should be launched? For example: seatrial launch python3 train.py")
     with Session(options) as session:
+        preflight(session, "auto")
         return launch(session, command)

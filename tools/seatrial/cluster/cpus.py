@@ -11,6 +11,10 @@ from pathlib import Path
 def affinity() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
+    return all_cpus()
+
+
+def all_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 

@@ -78,7 +78,7 @@ def master_address(env: Env, ranks: Ranks) -> str | None:
 
 def job_key(env: Env) -> str:
     """What all ranks of one launch agree on, and other launches do not share."""
-    return f"{job_id(env)}/{_step(env)}/{_mpi_launch(env)}"
+    return job_context(env).run_id or f"{job_id(env)}/{_step(env)}/{_mpi_launch(env)}"
 
 
 def master_port(env: Env, fallback_seed: int = 0) -> int:

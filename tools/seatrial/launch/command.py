@@ -15,7 +15,7 @@ from seatrial.cluster.ranks import LOOPBACK, master_port
 from seatrial.cluster.sites import site_variables
 from seatrial.cluster.variables import STANDARD_VARIABLES, job_context
 from seatrial.launch.options import LaunchOptions
-from seatrial.launch.placement import Placement
+from seatrial.launch.placement import HERE, Placement
 from seatrial.launch.survey import Survey
 from seatrial.protocol import JobContext, variable
 
@@ -50,9 +50,12 @@ def rank_line(
     keeper = ["-m", "seatrial.launch.keeper"]
     if placement.is_local:
         env.setdefault("OMP_NUM_THREADS", str(_local_threads(survey, placement)))
+        bind = f"--cpu-bind={_local_binding(options.cpu_bind, placement.per_node)}"
+        if placement.launcher == HERE:
+            starter = [survey.python, "-m", "seatrial.launch.here", str(placement.per_node), survey.python]
+            return Line([*starter, *keeper, bind, "--", *command], env)
         # torchrun would read $$ and $local_rank in these as its own macros.
         escaped = [re.sub(r"\$(?=\$|\{?local_rank)|(?<=\$)\$", "$$", word) for word in command]
-        bind = f"--cpu-bind={_local_binding(options.cpu_bind, placement.per_node)}"
         return Line([*_torchrun(survey, placement), *keeper, bind, "--", *escaped], env)
     resumes = auto_resume and survey.site.auto_resume and not options.auto_retry and placement.launcher != "mpiexec"
     step = replace(_step(survey, placement, env, options.cpu_bind), ends_together=True, auto_resume=resumes)

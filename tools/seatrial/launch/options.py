@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from seatrial.base.flags import Parser, integer
+from seatrial.base.flags import DURATION, Parser, duration, integer
 from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.cluster.schedulers import SCHEDULERS
 
 DEFAULT_RETRIES = 3
+DEFAULT_PREFLIGHT_SECONDS = 180.0
 MAX_RANKS_PER_NODE = 1024
 ANYWHERE = ("mpiexec", "torchrun")
 """The launchers that need no scheduler."""
@@ -28,6 +29,9 @@ class LaunchOptions:
     auto_retry: int = 0
     spares: int = 0
     dry_run: bool = False
+    preflight: float | None = None
+    local: bool = False
+    """This host alone, whatever job it is part of."""
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> "LaunchOptions":
@@ -64,7 +68,15 @@ def add_launch_options(parser: Parser, *, retries: bool = True) -> None:
             metavar="N",
             help=f"after a failure, relaunch without the bad host, up to N times (default: {DEFAULT_RETRIES})",
         )
-        add("--spares", type=integer(0, MAX_HOSTS), default=0, metavar="K", help="hosts held back for --auto-retry")
+        add("--spares", type=integer(0, MAX_HOSTS), default=0, metavar="K", help="hosts held back to replace bad ones")
+        add(
+            "--preflight",
+            type=duration,
+            nargs="?",
+            const=DEFAULT_PREFLIGHT_SECONDS,
+            metavar="TIME",
+            help="first check the hosts for this long (default: 3m), and replace the bad ones from the spares",
+        )
 
 
 def split_words(parser: Parser, words: Sequence[str], *, anywhere: bool) -> tuple[list[str], list[str]]:
@@ -85,7 +97,7 @@ def split_words(parser: Parser, words: Sequence[str], *, anywhere: bool) -> tupl
         else:
             ours.append(word)
             takes_value = action is not None and not equals and action.nargs != 0 and rest
-            # `--auto-retry python3 train.py`: the count is optional, and the command is not one.
-            if takes_value and action is not None and (action.nargs != "?" or rest[0].lstrip("-").isdecimal()):
+            # `--auto-retry python3 train.py`: the value is optional, and the command is not one.
+            if takes_value and action is not None and (action.nargs != "?" or DURATION.fullmatch(rest[0].lstrip("-"))):
                 ours.append(rest.pop(0))
     return ours, theirs + rest[1:]

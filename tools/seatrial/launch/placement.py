@@ -14,6 +14,8 @@ from seatrial.launch.options import ANYWHERE, LaunchOptions
 from seatrial.launch.survey import Survey
 
 _DEFAULT_PORT = 29500
+HERE = "here"
+"""In place of torchrun, for ranks that need no rendezvous."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Placement:
     @property
     def is_local(self) -> bool:
         """Whether this launcher starts ranks on its own host alone."""
-        return self.launcher == "torchrun"
+        return self.launcher in ("torchrun", HERE)
 
     @property
     def leads(self) -> bool:
@@ -55,8 +57,10 @@ class Placement:
 
 
 def place(survey: Survey, options: LaunchOptions) -> Placement:
-    if options.spares and not options.auto_retry:
-        raise UsageError("--spares holds hosts back for --auto-retry, so it needs that option too")
+    if options.spares and not (options.auto_retry or options.preflight):
+        raise UsageError("--spares holds hosts back for --auto-retry, so it needs that option too, or --preflight")
+    if options.local:
+        return _place_here(survey, options)
     if peers := _peers(survey):
         return _place_among_peers(survey, options, peers)
     slots = _available(survey)
@@ -69,6 +73,12 @@ def place(survey: Survey, options: LaunchOptions) -> Placement:
     per_node = _ranks_per_node(survey, options, {host: slots[host] for host in hosts[: nodes + options.spares]})
     launcher = _launcher(survey, options, hosts[: nodes + options.spares])
     return Placement(launcher, hosts[:nodes], per_node, hosts[nodes : nodes + options.spares])
+
+
+def _place_here(survey: Survey, options: LaunchOptions) -> Placement:
+    if options.hostfile or options.launcher or options.nodes not in (None, 1):
+        raise UsageError("only this host is checked here, so --nodes, --hostfile and --launcher do not apply")
+    return Placement(HERE, [survey.machine.hostname], options.nproc_per_node or survey.accelerators or 1)
 
 
 def _available(survey: Survey) -> dict[str, int | None]:
@@ -134,10 +144,10 @@ def _peers(survey: Survey) -> Peers | None:
 
 
 def _place_among_peers(survey: Survey, options: LaunchOptions, peers: Peers) -> Placement:
-    if options.auto_retry or options.hostfile or options.launcher not in (None, "torchrun"):
+    if options.auto_retry or options.spares or options.hostfile or options.launcher not in (None, "torchrun"):
         raise UsageError(
             "the platform has started one launcher on each node, and it places and restarts them: "
-            "--auto-retry, --hostfile and --launcher do not apply here"
+            "--auto-retry, --spares, --hostfile and --launcher do not apply here"
         )
     if options.nodes not in (None, peers.nodes):
         raise UsageError(f"asked for {options.nodes} nodes, but the job has {peers.nodes}")

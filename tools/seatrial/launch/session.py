@@ -16,6 +16,7 @@ from typing import IO
 
 from seatrial.base.errors import Failure
 from seatrial.cluster import network
+from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.launch.attempt import Attempt
 from seatrial.launch.command import Line, host_line, rank_line
 from seatrial.launch.keeper import PASSED_SIGNALS
@@ -24,7 +25,7 @@ from seatrial.launch.placement import Placement, place
 from seatrial.launch.process import started
 from seatrial.launch.supervisor import STOP_SIGNALS, Limits, Supervisor, interruption
 from seatrial.launch.survey import Survey, take_survey
-from seatrial.protocol import Event, JobContext, Kind
+from seatrial.protocol import JobContext, Kind, variable
 from seatrial.spec.pins import pins
 
 AT_ONCE = 64
@@ -44,7 +45,6 @@ class Task:
     """Takes the ranks' output, in place of this process's own streams."""
     auto_resume: bool = False
     """Whether the platform may restart it, and so hide its failures from us."""
-    on_event: Callable[[Event], None] = lambda _event: None
     is_probe: bool = False
     """A probe runs once on each host, with no keeper, and its output is kept. It works where little else does."""
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -59,7 +59,7 @@ class Session:
         self.placement = place(self.survey, options)
         self._signals: list[int] = []
         self._started: dict[Future[Attempt], Task] = {}
-        self._pool = ThreadPoolExecutor(2 * AT_ONCE, "launch")
+        self._pool = ThreadPoolExecutor(MAX_HOSTS, "launch")
 
     def __enter__(self) -> "Session":
         def catch(number: int, _frame: object) -> None:
@@ -80,6 +80,11 @@ class Session:
         """Set once a signal has asked this process to stop."""
         return next((interruption(number) for number in self._signals if number in STOP_SIGNALS), None)
 
+    @property
+    def signalled(self) -> Failure | None:
+        """Set by any signal. For work that has nothing to save, a warning of the time limit is the end too."""
+        return interruption(self._signals[0]) if self._signals else None
+
     def on(self, hosts: Sequence[str]) -> Placement:
         return replace(self.placement, hosts=list(hosts), spares=[])
 
@@ -87,16 +92,14 @@ class Session:
         if task.is_probe:
             return host_line(self.survey, task.placement, task.command)
         line = rank_line(self.survey, self.options, task.placement, task.command, auto_resume=task.auto_resume)
-        return replace(line, env=line.env | task.context.encode())
+        return replace(line, env=line.env | {variable("attempt"): "0"} | task.context.encode())
 
     def run(self, task: Task) -> Attempt:
         if task.is_probe:
             return self._probe(task)
         _await_master(task.placement, task.patience)
         limits = Limits(task.limit, task.patience, task.cancelled)
-        return Supervisor(self.survey, task.placement, limits, self._signals, task.on_event).run(
-            self.line(task), task.log
-        )
+        return Supervisor(self.survey, task.placement, limits, self._signals).run(self.line(task), task.log)
 
     def start(self, task: Task) -> "Future[Attempt]":
         """`run`, in the background. What is still running when the session ends is ended."""

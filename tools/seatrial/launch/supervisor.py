@@ -50,8 +50,7 @@ def interruption(number: int) -> Failure:
 class Supervisor:
     """`signals` grows as the launcher receives them."""
 
-    def __init__(self, survey: Survey, placement: Placement, limits: Limits, signals: list[int], on_event: Any) -> None:
-        self._on_event = on_event
+    def __init__(self, survey: Survey, placement: Placement, limits: Limits, signals: list[int]) -> None:
         self._survey, self._placement, self._limits, self._signals = survey, placement, limits, signals
         # Of the signals that came before this attempt, only a stop still holds.
         self._signals_passed = next((i for i, number in enumerate(signals) if number in STOP_SIGNALS), len(signals))
@@ -128,7 +127,6 @@ class Supervisor:
                 rank.failure = rank.failure or Failure.of(message)
             case _:
                 self._attempt.note(message)
-                self._on_event(message)
         return True
 
     def _greet(self, link: Link[FromKeeper], hello: protocol.Hello) -> bool:
@@ -180,7 +178,8 @@ class Supervisor:
     def _enforce_deadlines(self) -> None:
         now = time.monotonic()
         if now > self._due or self._limits.cancelled.is_set():
-            self._overdue, self._kill_at = self._failed_at == math.inf, min(self._kill_at, now - 1)
+            self._overdue |= self._failed_at == math.inf
+            self._kill_at = min(self._kill_at, now)
         if now > self._grace_ends:
             if any(rank.over for rank in self._ranks.values()):
                 self._kill_at = min(self._kill_at, now)

@@ -103,6 +103,7 @@ def _acceptance() -> Files:
     home = _OBSERVABILITY / "1.cluster-acceptance"
     yield _venv_script(home)
     for command, summary in (
+        ("accept", "Says whether the cluster is good, and which part is not"),
         ("doctor", "Asks every host whether a job can start"),
         ("test", "Checks that the cluster trains correctly, and how fast"),
     ):

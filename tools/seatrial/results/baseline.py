@@ -26,7 +26,7 @@ def add_baseline_options(parser: Parser) -> None:
 def read_baseline(args: argparse.Namespace) -> Result | None:
     baseline = read_result(args.baseline) if args.baseline else None
     if baseline and not any(check.speeds for check in baseline.checks):
-        raise UsageError(f"{args.baseline} holds no speeds. Use a result of `seatrial test` or `seatrial benchmark`.")
+        raise UsageError(f"{args.baseline} holds no speeds. Use a result of seatrial's accept, test or benchmark.")
     for check in baseline.checks if baseline else ():
         if bad := [name for name, speed in check.speeds.items() if not 0 < speed < math.inf]:
             raise UsageError(f"{args.baseline}: the speed {bad[0]!r} of {check.name} is not a positive number")

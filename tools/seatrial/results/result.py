@@ -11,8 +11,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from seatrial import __version__
-from seatrial.base.console import print_table, say
+from seatrial.base.console import print_table, say, some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically
 from seatrial.base.secrets import redact_all
@@ -38,6 +40,11 @@ class Check:
     @classmethod
     def of(cls, name: str, passed: bool, detail: str, hosts: Iterable[str] = ()) -> "Check":
         return cls(name, PASS if passed else FAIL, detail, [] if passed else list(dict.fromkeys(hosts)))
+
+    @classmethod
+    def not_applicable(cls, name: str, why: str) -> "Check":
+        """A SKIP that leaves nothing unjudged: the cluster has no such part."""
+        return cls(name, SKIP, why, data={"applies": False})
 
     @classmethod
     def from_failure(cls, failure: Failure, name: str | None = None) -> "Check":
@@ -71,6 +78,19 @@ class Result:
             dict.fromkeys(host for check in self.checks if check.status in (FAIL, WARN) for host in check.hosts)
         )
 
+    def not_judged(self) -> list[Check]:
+        return [check for check in self.checks if check.status == SKIP and check.data.get("applies", True)]
+
+    def make_strict(self) -> None:
+        """Fail on warnings, and on all that could not be judged."""
+        lapses = {
+            "warned of": [check for check in self.checks if check.status == WARN],
+            "not judged": self.not_judged(),
+        }
+        parts = [f"{what}: {some(check.name for check in checks)}" for what, checks in lapses.items() if checks]
+        if not self.interrupted:
+            self.checks.append(Check.of("strict", not parts, "; ".join(parts) or "all was judged, with no warning"))
+
     def add_failure(self, failure: Failure) -> None:
         self.interrupted |= failure.kind is Kind.INTERRUPTED
         if all(check.detail != failure.message for check in self.checks):
@@ -88,6 +108,11 @@ class Result:
     def show(self, folder: Path | None = None) -> None:
         checks = redact_all([[check.status, check.name, check.detail] for check in self.checks])
         print_table(("status", "check", "detail"), checks)
+        self.show_verdict(folder)
+
+    def show_verdict(self, folder: Path | None) -> None:
+        if unjudged := self.not_judged():
+            say(f"Not judged: {some((check.name for check in unjudged), 12)}")
         if suspects := self.suspects():
             say(f"Suspect hosts: --exclude={','.join(suspects)}")
         say(f"Verdict: {self.verdict}" + (f" ({folder / 'result.json'})" if folder else ""))
@@ -118,15 +143,17 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return dict(body)
 
 
+def result_from(body: dict[str, Any]) -> Result:
+    return msgspec.convert(body | {"interrupted": body.get("verdict") == INTERRUPTED}, Result)
+
+
 def read_result(path: Path) -> Result:
     """Read a result file, or the one in a run's folder."""
-    import msgspec
-
     path = path / "result.json" if path.is_dir() else path
     body = read_versioned(path)
     if "checks" not in body:
         raise UsageError(f"{path}: not a result of seatrial: it has no checks")
     try:
-        return msgspec.convert(body | {"interrupted": body.get("verdict") == INTERRUPTED}, Result)
+        return result_from(body)
     except msgspec.ValidationError as error:
         raise UsageError(f"{path}: not a result of seatrial: {error}") from None

@@ -17,6 +17,11 @@ class Fault:
     rank: int
     step: int
 
+    @property
+    def lasts(self) -> bool:
+        """The other kinds strike once."""
+        return self.kind in ("slow", "corrupt")
+
     def __str__(self) -> str:
         return f"{self.kind}:rank={self.rank},step={self.step}"
 

@@ -3,9 +3,10 @@
 """Published facts about cloud instances and accelerators."""
 
 import functools
+from collections.abc import Mapping
 
 from seatrial.base.errors import unknown
-from seatrial.spec.records import DATA, Count, Record, find, load
+from seatrial.spec.records import DATA, Count, Record, T, find, load
 
 DEVICE_CHOICES = ("auto", "cpu", "cuda", "xpu")
 
@@ -34,9 +35,12 @@ def require_instance(name: str) -> Instance:
 
 
 def published_peak_flops(device_name: str, dtype: str) -> float | None:
-    """The dense peak of the entry whose words all stand in the device's name; the longest wins."""
-    peaks = load(DATA / "peaks.toml", dict[str, dict[str, float]])
+    peaks = entry_for(device_name, load(DATA / "peaks.toml", dict[str, dict[str, float]])) or {}
+    return peaks[dtype] * 1e12 if dtype in peaks else None
+
+
+def entry_for(device_name: str, table: Mapping[str, T]) -> T | None:
+    """The entry whose words all stand in the device's name; the longest wins."""
     words = set(device_name.upper().replace("-", " ").split())
-    matching = [name for name in peaks if set(name.upper().split()) <= words]
-    teraflops = peaks[max(matching, key=len)].get(dtype) if matching else None
-    return teraflops * 1e12 if teraflops else None
+    matching = [name for name in table if set(name.upper().split()) <= words]
+    return table[max(matching, key=len)] if matching else None

@@ -66,6 +66,7 @@ def _sameness(facts: dict[str, Facts]) -> Check:
         "driver": lambda own: (own["gpu_health"] or {}).get("driver"),
     }
     odd = []
+    facts = {host: own for host, own in facts.items() if own["stack"]} or facts
     for trait, read in traits.items():
         usual = collections.Counter(map(read, facts.values())).most_common(1)[0][0]
         odd += [

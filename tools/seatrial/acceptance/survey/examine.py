@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""`seatrial doctor`: probe every host, then judge."""
+"""The survey: ask every host about itself, then judge. It is all of `seatrial doctor`."""
 
 import contextlib
 import os
@@ -22,26 +22,114 @@ from seatrial.results.result import FAIL, PASS, SKIP, Check, Result
 _MEETING_SECONDS = 8
 
 
-def examine(session: Session, timeout: float) -> Result:
-    survey, placement = session.survey, session.placement
-    with _marker() as marker:
-        if placement.peers:
-            facts, checks = _among_peers(survey.machine.hostname, placement.peers, marker, timeout)
-        elif placement.is_local:
-            facts, checks = {survey.machine.hostname: collect(marker, timeout)}, []
-        else:
-            facts, checks = _through_launcher(session, marker, timeout)
-    if len(facts) < 2:
-        login = survey.scheduler.name == Scheduler.name and survey.machine.schedulers
+class Examination:
+    """Without `with_torch`, the caller asks torch in some other way, and saves each host an import."""
+
+    def __init__(self, session: Session, timeout: float, *, with_torch: bool = True) -> None:
+        self.facts: dict[str, Facts] = {}
+        self.silent: list[str] = []
+        self._session, self._timeout, self._with_torch = session, timeout, with_torch
+        self._checks: list[Check] = []
+        self._port: int | None = None
+
+    def gather(self) -> None:
+        placement, here = self._session.placement, self._session.survey.machine.hostname
+        with _marker() as marker:
+            if placement.peers:
+                self._among_peers(here, placement.peers, marker)
+            elif placement.is_local:
+                self.facts = {placement.hosts[0]: collect(marker, self._timeout, with_torch=self._with_torch)}
+            else:
+                self._through_launcher(marker)
+        if stop := self._session.signalled:
+            raise stop
+
+    def add_stack(self, host: str, stack: Facts) -> None:
+        if host in self.facts:
+            self.facts[host]["stack"] = stack
+
+    def checks(self) -> list[Check]:
+        survey, checks = self._session.survey, [*(judge_hosts(self.facts) if self.facts else ()), *self._checks]
+        if len(self.facts) > 1 and self._port:
+            return checks + across.judge_across(
+                self.facts, self._port, sharing_expected=not self._session.placement.peers
+            )
+        unasked = [topic for topic in across.TOPICS if all(check.name != topic for check in checks)]
+        if self._session.options.local:
+            return checks + [Check.not_applicable(topic, "only this host is checked") for topic in unasked]
+        is_login = survey.scheduler.name == Scheduler.name and survey.machine.schedulers
         why = (
             "this is a login node: run the doctor in a job to probe the compute nodes"
-            if login
+            if is_login
             else "only one host was probed from here"
         )
-        checks += [Check(topic, SKIP, why) for topic in across.TOPICS if all(check.name != topic for check in checks)]
-    versions = {"torch": next(iter(facts.values()))["stack"].get("torch")} if facts else {}
-    topology = {"scheduler": survey.scheduler.name, "site": survey.site.name, "hosts": list(facts)}
-    return Result("doctor", (judge_hosts(facts) if facts else []) + checks, {"timeout": timeout}, versions, topology)
+        return checks + [Check(topic, SKIP, why) for topic in unasked]
+
+    def result(self) -> Result:
+        survey = self._session.survey
+        versions = {"torch": next(iter(self.facts.values()))["stack"].get("torch")} if self.facts else {}
+        topology = {"scheduler": survey.scheduler.name, "site": survey.site.name, "hosts": list(self.facts)}
+        return Result("doctor", self.checks(), {"timeout": self._timeout}, versions, topology)
+
+    def _through_launcher(self, marker: str) -> None:
+        session, timeout = self._session, self._timeout
+        everyone, asking = session.placement.hosts, ("facts" if self._with_torch else "host", str(timeout), marker)
+        tell(f"probing {len(everyone)} hosts through {session.placement.launcher}")
+        complaints = dict.fromkeys(session.survey.scheduler.lost_hosts(everyone), "the scheduler lists it as down")
+        hosts = [host for host in everyone if host not in complaints]
+        # Many hosts are first asked together, and only the silent ones then get a launch of their own.
+        facts = _answers(session.run(self._task(session.on(hosts), timeout, asking))) if len(hosts) > AT_ONCE else {}
+        unheard = [host for host in hosts if host not in facts]
+        for host, attempt in session.probe_each(unheard, lambda each: self._task(each, timeout, asking)).items():
+            facts |= _answers(attempt)
+            complaints[host] = attempt.failure.message if attempt.failure else "it printed nothing"
+        self.facts = {host: facts[host] for host in hosts if host in facts}
+        self.silent = [host for host in everyone if host not in facts]
+        detail = f"all {len(facts)} answered"
+        if self.silent:
+            detail = (
+                f"no answer from {some(self.silent)} ({complaints[self.silent[0]]}). Check that it is up, and has this"
+                " Python at the same path."
+            )
+        self._checks.append(Check.of("hosts", not self.silent, detail, self.silent))
+        if len(facts) > 1:
+            self._meet()
+
+    def _meet(self) -> None:
+        session, hosts = self._session, list(self.facts)
+        self._port = master_port(session.survey.env, os.getpid())
+        seconds = min(self._timeout, _MEETING_SECONDS + len(hosts) / 50)
+        words = ("meet", str(seconds), hosts[0], str(self._port), str(len(hosts) - 1))
+        meeting = _answers(session.run(self._task(session.on(hosts), seconds + self._timeout, words)))
+        self.facts = {host: own | meeting.get(host, {}) for host, own in self.facts.items()}
+
+    def _task(self, placement: Placement, seconds: float, words: tuple[str, ...]) -> Task:
+        return Task([self._session.survey.python, "-m", probe.__name__, *words], placement, seconds, is_probe=True)
+
+    def _among_peers(self, name: str, peers: Peers, marker: str) -> None:
+        """A platform started the doctor on every node, and node 0 collects their facts."""
+        timeout, where = self._timeout, f"{peers.master}:{peers.port}"
+        own = collect(marker, timeout, with_torch=self._with_torch) | exchange.look_up([peers.master, name])
+        if peers.node_rank:
+
+            def report(first_marker: str) -> Facts:
+                return own | {"host": name, "node": peers.node_rank, "sees_marker": Path(first_marker).exists()}
+
+            error = exchange.visit(peers.master, peers.port, timeout, report).get("port_error")
+            self.facts, self._checks = {name: own}, [Check("port", PASS, "node 0 has the whole job's findings")]
+            if error:
+                self._checks = [
+                    Check("port", FAIL, f"{name} cannot reach {where} ({error}). Is node 0 running?", [name])
+                ]
+            return
+        reports = exchange.serve(peers.port, peers.nodes - 1, timeout, marker)
+        self.facts, self._port = (
+            {name: own | {"clock_offset": 0.0}} | {each["host"]: each for each in reports},
+            peers.port,
+        )
+        missing = sorted(set(range(1, peers.nodes)) - {each["node"] for each in reports})
+        late = f"node {some(missing)} did not reach {where} within {timeout:g} s. See its log."
+        self._checks.append(Check.of("hosts", not missing, late if missing else f"all {peers.nodes} answered"))
 
 
 @contextlib.contextmanager
@@ -54,80 +142,5 @@ def _marker() -> Iterator[str]:
         yield name
 
 
-def _through_launcher(session: Session, marker: str, timeout: float) -> tuple[dict[str, Facts], list[Check]]:
-    placement, asking = session.placement, ("facts", str(timeout), marker)
-    tell(f"probing {len(placement.hosts)} hosts through {placement.launcher}")
-    gone = session.survey.scheduler.lost_hosts(placement.hosts)
-    hosts = [host for host in placement.hosts if host not in gone]
-    complaints = dict.fromkeys(gone, "the scheduler lists it as down")
-    # Many hosts are first asked together, and only the silent ones then get a launch of their own.
-    facts = _answers(session.run(_task(session, session.on(hosts), timeout, asking))) if len(hosts) > AT_ONCE else {}
-    silent = [host for host in hosts if host not in facts]
-    for host, attempt in session.probe_each(silent, lambda each: _task(session, each, timeout, asking)).items():
-        facts |= _answers(attempt)
-        complaints[host] = attempt.failure.message if attempt.failure else "it printed nothing"
-    facts = {host: facts[host] for host in hosts if host in facts}
-    silent = [host for host in placement.hosts if host not in facts]
-    detail = (
-        f"no answer from {some(silent)} ({complaints[silent[0]]}). Check that it is up, and has this Python at the same"
-        " path."
-        if silent
-        else ""
-    )
-    checks = [Check.of("hosts", not silent, detail or f"all {len(facts)} answered", silent)]
-    if len(facts) > 1:
-        master, port, seconds = (
-            next(iter(facts)),
-            master_port(session.survey.env, os.getpid()),
-            min(timeout, _MEETING_SECONDS + len(facts) / 50),
-        )
-        words = ("meet", str(seconds), master, str(port), str(len(facts) - 1))
-        meeting = _answers(session.run(_task(session, session.on(list(facts)), seconds + timeout, words)))
-        facts = {host: own | meeting.get(host, {}) for host, own in facts.items()}
-        checks += across.judge_across(facts, port)
-    return facts, checks
-
-
-def _task(session: Session, placement: Placement, seconds: float, words: tuple[str, ...]) -> Task:
-    return Task([session.survey.python, "-m", probe.__name__, *words], placement, seconds, is_probe=True)
-
-
 def _answers(attempt: Attempt) -> dict[str, Facts]:
     return {attempt.hosts[rank]: report for rank, report in probe.read_answers(attempt.output).items()}
-
-
-def _among_peers(name: str, peers: Peers, marker: str, timeout: float) -> tuple[dict[str, Facts], list[Check]]:
-    """A platform started the doctor on every node, and node 0 collects their facts."""
-    own = collect(marker, timeout)
-    if peers.node_rank:
-
-        def report(first_marker: str) -> Facts:
-            return (
-                own
-                | exchange.look_up([peers.master, name])
-                | {
-                    "host": name,
-                    "node": peers.node_rank,
-                    "sees_marker": Path(first_marker).exists(),
-                }
-            )
-
-        error = exchange.visit(peers.master, peers.port, timeout, report).get("port_error")
-        detail = (
-            f"{name} cannot reach {peers.master}:{peers.port} ({error}). Is node 0 running?"
-            if error
-            else "node 0 has the whole job's findings"
-        )
-        return {name: own}, [Check("port", FAIL if error else PASS, detail, [name] if error else [])]
-    reports = exchange.serve(peers.port, peers.nodes - 1, timeout, marker)
-    facts = {name: own | exchange.look_up([peers.master, name]) | {"clock_offset": 0.0}} | {
-        each["host"]: each for each in reports
-    }
-    missing = sorted(set(range(1, peers.nodes)) - {each["node"] for each in reports})
-    detail = (
-        f"node {some(missing)} did not reach {peers.master}:{peers.port} within {timeout:g} s. See its log."
-        if missing
-        else f"all {peers.nodes} answered"
-    )
-    compared = across.judge_across(facts, peers.port, sharing_expected=False) if len(facts) > 1 else []
-    return facts, [Check.of("hosts", not missing, detail), *compared]

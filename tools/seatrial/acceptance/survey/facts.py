@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from seatrial.acceptance.survey.gpu_health import gpu_health
+from seatrial.acceptance.survey.inventory import read_hardware
 from seatrial.cluster import cpus
 from seatrial.cluster.machine import read_machine
 from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler
@@ -25,41 +26,15 @@ Facts = dict[str, Any]
 _TOOLS = ("sbatch", "srun", "qsub", "mpiexec", "docker", "enroot", "apptainer", "kubectl", "envsubst")
 _TRACKERS = ("mlflow", "wandb")
 _VARIABLES = ("OMP_NUM_THREADS", "FI_", "NCCL_", "GLOO_", "CUDA_LAUNCH_BLOCKING", "TORCH_DISTRIBUTED_DEBUG")
-# In a child, so that a hung driver costs one finding and not the probe.
-_ASK_TORCH = """
-import gc, json, os
-gc.disable()
-facts = {}
-def say(**more):
-    facts.update(more)
-    print(json.dumps(facts), flush=True)
-import torch
-say(torch=torch.__version__)
-built = torch.accelerator.current_accelerator()
-kind = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
-count = 0 if kind == "cpu" else torch.accelerator.device_count()
-backend = torch.distributed.Backend.default_device_backend_map.get(kind)
-if backend is None or (backend, kind) == ("gloo", "mps"):
-    kind, count, backend = "cpu", 0, torch.distributed.get_default_backend_for_device("cpu")
-names = [torch.get_device_module(kind).get_device_name(index) for index in range(count)]
-assert all(torch.ones(8, device=f"{kind}:{index}").sum() == 8 for index in range(count))
-say(built_for=built and built.type, kind=kind, devices=names, backend=backend,
-    has_backend=torch.distributed.is_backend_available(backend))
-try:
-    import torchvision
-    say(torchvision=torchvision.__version__)
-except Exception as error:
-    say(torchvision_error=None if getattr(error, "name", "") == "torchvision" else str(error))
-os._exit(0)
-"""
 
 
-def collect(marker: str, seconds: float) -> Facts:
+def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
     """`marker` is a file that the first host made in the working folder."""
     machine = read_machine()
     return {
         "python": platform.python_version(),
-        "stack": _ask_torch(seconds * 0.7),
+        "stack": _ask_torch(seconds * 0.7) if with_torch else {},
+        "hardware": read_hardware(seconds * 0.05),
         "allocated_gpus": allocated_gpus(os.environ),
         "gpu_health": gpu_health(seconds * 0.2),
         "cores": min(machine.cores, int(max(1, machine.cpu_quota or machine.cores))),
@@ -83,17 +58,16 @@ def collect(marker: str, seconds: float) -> Facts:
 
 
 def _ask_torch(seconds: float) -> Facts:
+    """In a child, so that a hung driver costs one finding and not the probe."""
     try:
-        done = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, timeout=seconds, check=False)
-        output, error = (
-            done.stdout,
-            done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}",
-        )
-        error = error if done.returncode else ""
+        words = [sys.executable, "-m", "seatrial.probes.stack"]
+        done = subprocess.run(words, capture_output=True, timeout=seconds, check=False)
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        output, error = done.stdout, (last_words or f"exit code {done.returncode}") if done.returncode else ""
     except subprocess.TimeoutExpired as expired:
         output, error = expired.stdout or b"", f"no answer within {seconds:.0f} s"
-    lines = [line for line in output.splitlines() if line.startswith(b"{")]
-    return dict(json.loads(lines[-1]) if lines else {}, error=error[:300])
+    steps = (json.loads(line) for line in output.splitlines() if line.startswith(b"{"))
+    return {name: value for step in steps for name, value in step.items()} | {"error": error[:300]}
 
 
 def _write_error() -> str | None:

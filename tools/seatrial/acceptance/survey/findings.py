@@ -13,6 +13,8 @@ from seatrial.spec.hardware import find_instance
 
 Findings = Iterator[tuple[str, str]]
 _GIB = 1 << 30
+_ABSENT = "absent"
+"""The host has no such part."""
 
 
 def judge_hosts(facts: dict[str, Facts]) -> list[Check]:
@@ -24,9 +26,14 @@ def judge_hosts(facts: dict[str, Facts]) -> list[Check]:
             for finding in judge(own):
                 hosts_by_finding.setdefault(finding, []).append(host)
         problems = {finding: hosts for finding, hosts in hosts_by_finding.items() if finding[0] in (WARN, FAIL)}
-        status, detail = max(hosts_by_finding, key=lambda finding: severity(finding[0]))
+        status, detail = max(
+            hosts_by_finding, key=lambda finding: -1 if finding[0] == _ABSENT else severity(finding[0])
+        )
         if problems:
             detail = some((f"{some(hosts)}: {text}" for (_, text), hosts in problems.items()), 6).replace("., ", ". ")
+        if status == _ABSENT:
+            checks.append(Check.not_applicable(topic, detail))
+            continue
         checks.append(
             Check(topic, status, detail, list(dict.fromkeys(host for hosts in problems.values() for host in hosts)))
         )
@@ -35,6 +42,9 @@ def judge_hosts(facts: dict[str, Facts]) -> list[Check]:
 
 def _python(facts: Facts) -> Findings:
     stack = facts["stack"]
+    if not stack:
+        yield SKIP, "torch could not be asked"
+        return
     if "torch" not in stack:
         yield FAIL, f"torch does not import ({stack['error']}). Run 0.create-venv.sh, or load the site's module."
         return
@@ -89,7 +99,7 @@ def _devices(facts: Facts) -> Findings:
 def _gpu_health(facts: Facts) -> Findings:
     health = facts["gpu_health"]
     if health is None:
-        yield SKIP, "none of nvidia-smi, amd-smi and xpu-smi is installed"
+        yield SKIP if facts["stack"].get("devices") else _ABSENT, "none of nvidia-smi, amd-smi and xpu-smi is installed"
         return
     yield from map(tuple, health["problems"])
     yield PASS, f"{health['tool']} reports no fault"
@@ -112,7 +122,7 @@ def _memory(facts: Facts) -> Findings:
 
 def _shared_memory(facts: Facts) -> Findings:
     if facts["shm"] is None:
-        yield SKIP, "this system has no /dev/shm"
+        yield _ABSENT, "this system has no /dev/shm"
     elif facts["shm"] < _GIB // 2:
         fix = "Use docker's --shm-size, an emptyDir with medium Memory, or mount -o remount,size=50%."
         yield (
@@ -149,14 +159,8 @@ def _storage(facts: Facts) -> Findings:
 def _efa(facts: Facts) -> Findings:
     instance, found = find_instance(facts["instance_type"]), facts["efa_devices"]
     if instance is None:
-        yield (
-            SKIP,
-            (
-                f"{facts['instance_type']} is not in the instance table"
-                if facts["instance_type"]
-                else "not an EC2 instance"
-            ),
-        )
+        unlisted = SKIP, f"{facts['instance_type']} is not in the instance table"
+        yield unlisted if facts["instance_type"] else (_ABSENT, "not an EC2 instance")
     elif found < instance.efa_devices:
         yield (
             FAIL,

@@ -22,8 +22,8 @@ _PIECE = 600  # Launchers mix the hosts' output when a line is longer than about
 
 def main(task: str, seconds: str, *details: str) -> None:
     rank = detect_ranks(os.environ).rank
-    if task == "facts":
-        report = collect(details[0], float(seconds))
+    if task in ("facts", "host"):
+        report = collect(details[0], float(seconds), with_torch=task == "facts")
     else:
         master, port, peers = details
         # Rank 0 looks up every name, and the others only the two that a rendezvous needs.

@@ -60,6 +60,16 @@ class Scheduler:
     def requeues_in(cls, env: Env) -> int:
         return 0
 
+    @classmethod
+    def switch_in(cls, env: Env) -> str | None:
+        """The switches above this host, outermost first."""
+        return None
+
+    @classmethod
+    def runs_as_hook(cls, env: Env) -> bool:
+        """Whether this is a prolog or the like: about one host, and in no position to launch."""
+        return False
+
     def step_hosts(self) -> list[str]:
         """The hosts of the launch that this process belongs to."""
         return self.hosts

@@ -78,6 +78,16 @@ class Slurm(Scheduler):
     def requeues_in(cls, env: Env) -> int:
         return integer_variable(env, "SLURM_RESTART_COUNT") or 0
 
+    @classmethod
+    def switch_in(cls, env: Env) -> str | None:
+        return env.get("SLURM_TOPOLOGY_ADDR", "").rpartition(".")[0] or None
+
+    @classmethod
+    def runs_as_hook(cls, env: Env) -> bool:
+        # A health check is told only its node. A job's own processes are told of their tasks too.
+        by_slurmd = "SLURMD_NODENAME" in env and cls.job_id_in(env) is None
+        return by_slurmd or env.get("SLURM_SCRIPT_CONTEXT") in ("prolog_slurmd", "epilog_slurmd")
+
     def step_hosts(self) -> list[str]:
         listed = self.env.get("SLURM_STEP_NODELIST")
         return expand_hosts(listed) if listed and self._in_step(self.env) else self.hosts

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+#
+# In slurm.conf: Prolog=/path/to/prolog.sh
+# Asks the doctor before each job. When a prolog fails, Slurm drains the node and requeues the job.
+set -u
+
+# Slurm gives a hook no PATH, and runs it as root, so only root should be able to write to this environment.
+export PATH=/usr/local/bin:/usr/bin:/bin
+venv=/opt/seatrial
+
+reason=$("$venv/bin/seatrial" doctor --local 2>&1 | tail -n 1; exit "${PIPESTATUS[0]}") && exit 0
+scontrol update NodeName="$SLURMD_NODENAME" State=DRAIN Reason="$reason"
+exit 1

@@ -1,0 +1,187 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Each check must pass when healthy, and fail, naming the culprit, when its fault is planted."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from seatrial.acceptance.checks import PROCEDURES, collectives, compute, fabric
+from seatrial.acceptance.orders import Seat
+from seatrial.acceptance.suite import Soak
+from seatrial.probes import placement
+from seatrial.probes.fabric import transport_in
+from seatrial.results.baseline import compare_speeds
+from seatrial.results.result import Check, Result
+from tests.acceptance.hosts import alarms, on_hosts
+from tests.support import SEATRIAL, background, result_of, run, seatrial, wait_for
+
+BY_DEFAULT = [name for name, each in PROCEDURES.items() if each.in_test]
+
+
+def test_healthy_hosts_raise_no_alarm_however_often_they_are_asked():
+    result = on_hosts(3, "test", f"--only={','.join(BY_DEFAULT)},reach,patterns,bf16,training")
+    assert not alarms(result) and result["topology"]["hosts"] == ["wren0", "wren1", "wren2"]
+    assert {check["name"] for check in result["checks"] if check["status"] == "SKIP"} == {
+        "fabric",
+        "fabric speed",
+        "placement mixed",
+        "NICs",
+        "training speed",
+    }
+    result = on_hosts(3, "test", "--only=compute,links", "--duration=30")
+    assert not any(check["hosts"] for check in result["checks"]) and result["verdict"] == "PASS"
+
+
+def test_a_corrupt_rank_is_named_by_every_check_of_values():
+    names = [
+        "patterns",
+        "collectives",
+        "links",
+        "compute",
+        "placement",
+        "ddp",
+        "fsdp",
+        "tp",
+        "bf16",
+        "pipeline",
+        "checkpoint",
+    ]
+    result = on_hosts(3, "test", f"--only={','.join(names)}", "--inject=corrupt:rank=1", code=1)
+    assert alarms(result) == dict.fromkeys(names, ("FAIL", ["wren1"]))
+
+
+def test_a_slow_rank_and_an_unshared_folder_are_named():
+    result = on_hosts(3, "test", "--only=links,compute,checkpoint", "--inject=slow:rank=2", folders="aab", code=0)
+    assert alarms(result) == dict.fromkeys(["links", "compute speed", "checkpoint"], ("WARN", ["wren2"]))
+
+
+def test_a_hang_costs_one_check_and_the_results_come_in_every_form():
+    flags = ("--only=fabric,compute,placement,ddp", "--inject=hang:rank=1,step=2", "--min-busbw=1e5", "--timeout=15")
+    printed = json.loads(seatrial("test", "-n", 2, "--device=cpu", *flags, "--output_dir=out", "--json", code=1).stdout)
+    result = result_of("out")
+    assert printed["checks"] == result["checks"] and printed["verdict"] == "FAIL"
+    assert printed["topology"]["world_size"] == 2
+    assert set(alarms(result)) == {"fabric speed", "compute"} and result["by_name"]["ddp"]["status"] == "PASS"
+    assert result["by_name"]["compute"]["detail"].startswith("rank 1 on")
+    suite = ElementTree.parse("out/junit.xml").getroot()
+    failed = [case.get("name") for case in suite if case.find("failure") is not None]
+    assert suite.get("failures") == "2" and failed == ["fabric speed", "compute"]
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("hang", "made no progress"), ("kill", "died of signal 9")])
+def test_a_rank_that_hangs_or_dies_in_a_group_is_named_and_the_next_check_runs(kind, cause):
+    flags = ("--only=placement,ddp", f"--inject={kind}:rank=1", "--timeout=15", "--output_dir=out")
+    seatrial("test", "-n", 2, "--device=cpu", *flags, code=1)
+    checks = result_of("out")["by_name"]
+    assert checks["placement"]["detail"].startswith("rank 1 on") and cause in checks["placement"]["detail"]
+    assert checks["ddp"]["status"] == "PASS"
+
+
+def test_a_soak_test_repeats_and_ctrl_c_keeps_what_was_measured():
+    with background(
+        *SEATRIAL, "test", "-n", 2, "--device=cpu", "--only=ddp", "--duration=1h", "--output_dir=out", log="log"
+    ) as soak:
+        wait_for(lambda: "round 3" in Path("log").read_text())
+        soak.send_signal(signal.SIGINT)
+        assert soak.wait(100) == 130
+    result = result_of("out")
+    assert result["verdict"] == "INTERRUPTED" and result["summary"]["rounds"] >= 2
+    assert result["by_name"]["ddp"]["status"] == "PASS"
+    assert "Traceback" not in Path("log").read_text() + Path("out/ranks.log").read_text()
+
+
+def test_a_soak_judges_the_speeds_of_every_round():
+    def after(*speeds):
+        soak = Soak()
+        for speed in speeds:
+            soak.keep(Check("compute speed", "PASS", "", speeds={"TFLOP/s": speed}), margin=0.2)
+        baseline = Result("test", [Check("compute speed", "PASS", "", speeds={"TFLOP/s": 100})])
+        (compared,) = compare_speeds(Result("test", list(soak.checks.values())), baseline, 0.2)
+        return [check.status for check in soak.checks.values()], compared.status
+
+    assert after(100, 95, 101) == (["PASS"], "PASS")
+    assert after(100, 10, 10) == (["PASS", "WARN"], "FAIL")
+    assert after(100, 10, 100) == (["PASS"], "FAIL")
+
+
+@pytest.mark.timeout(400)
+def test_the_recovery_drill_passes_and_can_fail():
+    assert "with equal losses" in " ".join(seatrial("test", "-n", 2, "--device=cpu", "--only=recovery").stdout.split())
+    failed = seatrial("test", "-n", 2, "--device=cpu", "--only=recovery", "--inject=nan:rank=1", code=1)
+    assert "--exclude=" in failed.stdout
+
+
+def test_a_baseline_fails_speed_and_not_correctness():
+    def result(speed, ranks=2):
+        return Result("test", [Check("links", "PASS", "", speeds={"GB/s": speed})], topology={"world_size": ranks})
+
+    def verdicts(now):
+        return [(check.name, check.status) for check in compare_speeds(now, result(10), 0.2)]
+
+    assert verdicts(result(8.1)) == [("links against baseline", "PASS")]
+    assert verdicts(result(7.9)) == [("links against baseline", "FAIL")]
+    assert verdicts(result(10, ranks=4)) == [("baseline", "WARN")]
+
+
+def test_bus_bandwidth_factors_are_those_of_nccl_tests():
+    assert [collectives.bus_factor(name, 8) for name in collectives.OPERATIONS] == [1.75, 0.875, 0.875, 1, 0.875, 1]
+
+
+def test_sockets_on_an_efa_instance_fail():
+    """The log lines are in NCCL's format; no NCCL runs here."""
+    efa = transport_in("NCCL INFO NET/OFI Selected Provider is efa (found 4 nics)\nNCCL INFO Using network Libfabric\n")
+    tcp = transport_in("NCCL INFO NET/OFI Selected provider is tcp, fabric is x\nNCCL INFO Using network Libfabric\n")
+    sockets = transport_in("NCCL INFO NET/IB : No device found.\nNCCL INFO Using network Socket\n")
+    cases = ([(efa, True)] * 2, [(efa, True), (sockets, True)], [(tcp, True)] * 2, [(sockets, False)] * 2)
+    checks = [
+        fabric.judge_transport({Seat(host): fabric.Transport(*each) for host, each in zip("ab", case, strict=True)})
+        for case in cases
+    ]
+    assert [(check.status, check.hosts) for check in checks] == [
+        ("PASS", []),
+        ("FAIL", ["b"]),
+        ("FAIL", ["a", "b"]),
+        ("PASS", []),
+    ]
+
+
+def test_one_flipped_bit_loses_the_vote_among_like_devices():
+    same, other = ("H100", 0), ("A100", 0)
+    assert compute.wrong_ranks([(same, "x", 0), (same, "y", 0), (same, "x", 0), (other, "z", 0)]) == [1]
+    assert compute.wrong_ranks([(same, "x", 0), (same, "y", 1e-3)]) == [1]
+
+
+def test_a_misplaced_tensor_is_found_among_fake_devices():
+    accelerator, batch = torch.device("meta"), torch.zeros(8, 2, dtype=torch.long)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert placement.step(placement.Mixed(accelerator), batch, lambda gradient: gradient) == []
+        moved = placement.step(placement.Mixed(accelerator), batch, lambda gradient: gradient.to(accelerator))
+        assert moved == [f"the {name}'s collective is on meta, not cpu" for name in ("table", "head")]
+        model = placement.Mixed(accelerator)
+        model.body = torch.nn.Parameter(torch.zeros(32, 32))
+        assert "the body's parameter is on cpu, not meta" in placement.step(model, batch, lambda gradient: gradient)
+
+
+def test_an_agent_can_fork_since_its_imports_never_ask_a_driver():
+    probes = {probe for each in PROCEDURES.values() for probe in each.probes}
+    source = f"""
+import torch
+def refuse(*_): raise SystemExit("an import asked the driver")
+torch.cuda._lazy_init = torch.xpu._lazy_init = torch._C._cuda_getDeviceCount = torch._C._xpu_getDeviceCount = refuse
+torch.cuda._device_count_nvml = lambda: 8
+from seatrial.probes.agent import _import_all
+print(_import_all(["seatrial.probes." + name for name in {sorted(probes | {"worker"})}]))
+"""
+    assert run(sys.executable, "-c", source).stdout == "None\n"
+
+
+@pytest.mark.parametrize("name", PROCEDURES)
+def test_every_check_is_explained(name):
+    assert len(PROCEDURES[name].summary) > 40

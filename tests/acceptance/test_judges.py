@@ -1,0 +1,164 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The plan and the judges, on simulated fleets."""
+
+import itertools
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seatrial.acceptance import plan
+from seatrial.acceptance.checks import reach
+from seatrial.acceptance.nics import judge_nics
+from seatrial.acceptance.orders import Seat
+from seatrial.acceptance.stations import Station
+from seatrial.cluster import ports
+from seatrial.results.findings import findings_of
+from seatrial.spec.floors import Floors, published_floors
+from tests.acceptance.fleet import Fleet
+from tests.acceptance.simulate import CONDITIONS, score
+from tests.support import script
+
+
+def found(result):
+    """The component and the guilty of each finding, by check."""
+    failed = (check for check in result.checks if check.status == "FAIL")
+    return {check.name: [(each.component.value, each.hosts) for each in findings_of(check)] for check in failed}
+
+
+def on_all_ranks(hosts, share):
+    return {Seat(host, rank): share for host in hosts for rank in range(8)}
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_random_faults_are_named_and_nobody_else_is(condition):
+    scores = [score(hosts, fleets, condition) for hosts, fleets in {2: 30, 3: 20, 5: 20, 13: 8, 64: 2}.items()]
+    assert sum(each.named for each in scores) >= 0.99 * sum(each.faults for each in scores)
+    assert [(each.innocents, each.false_alarms, each.passed_though_bad) for each in scores] == [(0, 0, 0)] * 5
+
+
+def test_512_hosts_of_8_fit_ten_minutes_also_with_faults_to_confirm():
+    slow, hot, lossy = Seat("n0007", 3), Seat("n0300", 0), Seat("n0511", 7)
+    fleet = Fleet(512, slow_devices={slow: 0.8}, hot_devices={hot: 0.8}, lossy_nics={lossy}, uplinks={3: 0.25})
+    result = fleet.accept(600)
+    assert found(result) == {
+        "links": [("NIC", ["n0511"]), ("switch group", [])],
+        "compute speed": [("device", ["n0007"]), ("device", ["n0300"])],
+    }
+    assert fleet.clock <= 600 and plan.shortest_budget(plan.Fleet(512, 8, False)) < 600
+    assert "rank 7 on n0511" in result.to_json() and "(switch s003)" in result.to_json()
+    assert len(result.to_json()) < 8.5 * len(Fleet(64).accept().to_json()) < 500_000
+
+
+def test_a_fleet_that_is_slow_everywhere_fails_and_blames_no_host():
+    assert found(Fleet(8, everywhere=0.3).accept()) == {"links": [("fleet", [])], "compute speed": [("fleet", [])]}
+    contract = Floors(bf16_tflops=700, tokens_per_second=1e9, save_bandwidth=5, busbw=900, link_bandwidth=49)
+    names = ("links", "compute speed", "fabric speed", "training speed", "storage speed")
+    assert found(Fleet(8).accept(contract=contract)) == {name: [("fleet", [])] for name in names}
+
+
+@pytest.mark.parametrize("bad", [8, 12])
+def test_half_of_the_hosts_or_more_may_be_slow(bad):
+    hosts = Fleet(16).names[:bad]
+    names = dict.fromkeys(Fleet(16).names, "unlisted")
+    assert (
+        Fleet(16, slow_devices=on_all_ranks(hosts, 0.1), device_names=names).accept(only=["compute"]).suspects()
+        == hosts
+    )
+    if bad == 8:
+        assert sorted(Fleet(16, slow_nics=on_all_ranks(hosts, 0.1)).accept(only=["links"]).suspects()) == hosts
+
+
+def test_unlike_devices_are_compared_within_their_kind():
+    older = Fleet(8).names[:4]
+    slow = on_all_ranks(older, 0.4) | {Seat(older[1], 2): 0.3}
+    fleet = Fleet(8, slow_devices=slow, device_names=dict.fromkeys(older, "NVIDIA A100-SXM4-80GB"))
+    assert found(fleet.accept()) == {"compute speed": [("device", [older[1]])]}
+
+
+def test_two_hosts_name_a_slow_device_but_only_the_link_of_a_slow_nic():
+    assert Fleet(2, slow_devices={Seat("n0001", 4): 0.8}).accept().suspects() == ["n0001"]
+    assert found(Fleet(2, slow_nics={Seat("n0001", 4): 0.5}).accept()) == {"links": [("link", [])]}
+
+
+@pytest.mark.parametrize(("hosts", "share"), [(4, 0.25), (4, 0.5), (7, 0.5), (48, 0.5)])
+def test_a_thin_uplink_fails_and_blames_no_host(hosts, share):
+    assert found(Fleet(hosts, uplinks={1: share}).accept(only=["links"])) == {"links": [("switch group", [])]}
+
+
+def test_one_slow_link_blames_its_two_ends_only():
+    link = ("n0001", "n0004")
+    check = Fleet(6, slow_links={link: 0.1}).accept(only=["links"]).checks[0]
+    assert check.hosts == list(link) and "the link n0001 - n0004 is slow" in check.detail
+    assert Fleet(6, lagging_links={link}).accept(only=["links"]).suspects() == list(link)
+    assert Fleet(6, hanging_links={link}).accept(only=["links"]).suspects() == list(link)
+
+
+def test_a_host_that_dies_leaves_the_others_a_verdict_and_a_spent_budget_is_no_pass():
+    for moment in range(50, 400, 35):
+        fleet = Fleet(5, dies=("n0002", moment))
+        result = fleet.accept()
+        assert not result.suspects() and result.checks[-2].name == "checkpoint" and result.verdict == "PASS", moment
+    result = Fleet(64).accept(budget=120)
+    assert found(result) == {"budget": [("fleet", [])]} and "checkpoint" in [each.name for each in result.not_judged()]
+
+
+@given(st.integers(2, 40))
+def test_every_pair_meets_once_in_parallel_rounds(count):
+    rounds = plan.all_pairs(count)
+    assert len(rounds) <= count and sorted(itertools.chain(*rounds)) == list(itertools.combinations(range(count), 2))
+    assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in rounds)
+
+
+@given(st.integers(7, 4096))
+def test_rounds_grow_with_the_logarithm_and_give_every_host_several_partners(count):
+    rounds = plan.link_rounds(count)
+    assert len(rounds) <= math.ceil(math.log2(count)) + 1
+    assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) >= count - 1 for pairs in rounds)
+    partners = [set() for _ in range(count)]
+    for one, other in itertools.chain(*rounds):
+        partners[one].add(other)
+        partners[other].add(one)
+    assert min(map(len, partners)) >= 1 + (count % 2 == 0)
+
+
+def test_what_cannot_be_reached_is_a_host_a_pair_or_a_partition():
+    def named(missed, hosts="abcde"):
+        return [(each.component.value, each.hosts) for each in reach.judge(list(hosts), dict.fromkeys(missed, False))]
+
+    assert named([(other, "c") for other in "abde"]) == [("NIC", ["c"])]
+    assert named([("a", "b"), ("b", "a"), ("d", "e")]) == [("link", ["a", "b"]), ("link", ["d", "e"])]
+    assert named(itertools.product("ab", "cde")) == [("switch group", [])]
+    assert named(itertools.permutations("abcde", 2)) == [("switch group", [])]
+    assert named([("a", "b")], "ab") == [("link", ["a", "b"])]
+
+
+def test_ports_are_read_from_sysfs_and_judged_by_growth_and_by_their_peers(tmp_path):
+    """The tree is a stand-in: there is no InfiniBand or PCIe device here."""
+
+    def host(errors=3, rate=400):
+        files = {"state": "4: ACTIVE", "rate": f"{rate} Gb/sec (4X NDR)", "counters/symbol_error": errors}
+        for name, text in files.items():
+            script(f"class/infiniband/mlx5_0/ports/1/{name}", f"{text}\n")
+        script("class/infiniband/mlx5_1/ports/1/state", "1: DOWN\n")
+        return Station("cuda", "GPU", nics=ports.rdma_nics(tmp_path))
+
+    before = {name: host() for name in "abc"}
+    assert before["a"].line_rate == 50 and judge_nics(before, before) == []
+    findings = judge_nics(before, {"a": host(errors=9), "b": host(rate=200), "c": host()})
+    assert [(each.hosts, each.measured) for each in findings] == [
+        (["a"], "symbol_error grew by 6"),
+        (["b"], "its NICs declare 200 Gb/s"),
+    ]
+    for folder, speed in (("devices/slot", 16), ("devices/slot/gpu", 32)):
+        script(f"{folder}/max_link_speed", f"{speed}.0 GT/s PCIe\n")
+        script(f"{folder}/max_link_width", "16\n")
+    script("bus/pci/devices/x", "").with_name("0000:1b:00.0").symlink_to(tmp_path / "devices/slot/gpu")
+    assert (ports.pcie_rate("0000:1b:00.0", tmp_path), ports.pcie_rate("absent", tmp_path)) == (32, None)
+
+
+def test_a_floor_holds_only_for_the_device_that_it_was_measured_on():
+    names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H200 NVL", "NVIDIA A100-SXM4-40GB MIG 1g.5gb")
+    assert [published_floors(name).bf16_tflops for name in names] == [475, None, None, None]

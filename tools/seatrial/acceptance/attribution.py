@@ -1,0 +1,71 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""From the pairs of hosts that still fail between them, though each works with others, to the part at fault. Pure."""
+
+import collections
+from collections.abc import Iterable, Mapping
+
+from seatrial.base.console import some
+from seatrial.results.findings import Component, Finding
+
+HostPair = tuple[str, str]
+
+
+def attribute(
+    bad: Mapping[HostPair, str],
+    good: Iterable[HostPair],
+    expected: str,
+    *,
+    is_outage: bool,
+    switches: Mapping[str, str],
+) -> list[Finding]:
+    """`bad` has what was measured. Load can make many links slow at once, but cuts none of them."""
+    ends = collections.Counter(host for pair in bad for host in pair)
+    if not ends:
+        return []
+    (busiest, count), measured = ends.most_common(1)[0], next(iter(bad.values()))
+    if 1 < count == len(bad):
+        others = [host for host in ends if host != busiest]
+        action = "Check its NIC, its cable and its switch port."
+        return [
+            Finding(Component.NIC, f"{busiest}, with {some(others)}", measured, expected, action, [busiest], others[:2])
+        ]
+    pieces = _pieces(ends, good)
+    if count == 1 and (is_outage or len(bad) == 1):
+        # Two hosts alone have no third to tell which end is slow.
+        can_name = is_outage or any(len(piece) > 1 for piece in pieces)
+        state = "is cut" if is_outage else "is slow or unsound"
+        action = "Check the route, the firewall and the switch ports between them." + (
+            "" if can_name else " Add a third host to tell which end is at fault."
+        )
+        return [
+            Finding(Component.LINK, f"the link {a} - {b} {state}", what, expected, action, [a, b] * can_name, [a, b])
+            for (a, b), what in bad.items()
+        ]
+    pairs = some((f"{one} - {other}" for one, other in bad), 4)
+    side = min(pieces, key=len)
+    known = sorted({switches[host] for host in side if host in switches})
+    subject = f"the path that {pairs} share"
+    if len(pieces) > 1 and len(side) > 1:
+        subject = f"the uplink of {some(side)}" + (f" (switch {some(known)})" if known else "")
+    action = "Each of these hosts works with its neighbours. Check the uplinks between their switches."
+    return [Finding(Component.SWITCH_GROUP, subject, measured, expected, action, [], list(ends)[:8])]
+
+
+def _pieces(hosts: Iterable[str], good: Iterable[HostPair]) -> list[list[str]]:
+    """The groups that sound links hold together, of those that have one of `hosts`."""
+    neighbours = collections.defaultdict(set)
+    for one, other in good:
+        neighbours[one].add(other)
+        neighbours[other].add(one)
+    pieces, seen = [], set()
+    for host in hosts:
+        if host in seen:
+            continue
+        piece = [host]
+        seen.add(host)
+        for member in piece:
+            piece += (new := sorted(neighbours[member] - seen))
+            seen.update(new)
+        pieces.append(sorted(piece))
+    return pieces

@@ -1,0 +1,43 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The checks, one to a module. Each orders measurements from `seatrial.probes`, and judges them."""
+
+from seatrial.acceptance.checks import (
+    checkpoint,
+    collectives,
+    compute,
+    copies,
+    fabric,
+    inside,
+    links,
+    parity,
+    patterns,
+    placement,
+    reach,
+    recovery,
+    training,
+)
+
+PROCEDURES = {
+    each.name: each
+    for each in (
+        reach.REACH,
+        patterns.PATTERNS,
+        copies.COPIES,
+        inside.INSIDE,
+        collectives.COLLECTIVES,
+        fabric.FABRIC,
+        links.LINKS,
+        compute.COMPUTE,
+        placement.PLACEMENT,
+        parity.DDP,
+        parity.FSDP,
+        parity.TP,
+        parity.BF16,
+        training.TRAINING,
+        parity.PIPELINE,
+        checkpoint.CHECKPOINT,
+        recovery.RECOVERY,
+    )
+}
+"""In the order of `seatrial test`. `seatrial accept` keeps it within each stage."""

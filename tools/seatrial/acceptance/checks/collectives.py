@@ -1,0 +1,94 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Six collectives over a sweep of sizes: exact values, and bandwidth as nccl-tests defines it."""
+
+import collections
+import statistics
+from collections.abc import Sequence
+
+import msgspec
+
+from seatrial.acceptance.orders import Order
+from seatrial.acceptance.trial import Procedure, Stage, Trial
+from seatrial.base.console import size_text, some
+from seatrial.results.findings import judged
+from seatrial.results.result import SKIP, Check
+
+OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send_recv")
+REPEATS = 3
+_BYTES_MOVED_IN_A_SWEEP = 10 * (REPEATS + 1)  # For each byte of its largest size.
+
+
+class Timing(msgspec.Struct, frozen=True, array_like=True):
+    operation: str
+    size: int
+    seconds: list[float]
+    wrong: bool = False
+    sources: list[int] = []
+    """The ranks whose parts were wrong, where the operation keeps them apart."""
+
+
+class Collectives(Order[list[Timing]], frozen=True):
+    probe = "collectives"
+    answer = list[Timing]
+    operations: list[str]
+    sizes: list[int]
+    repeats: int = REPEATS
+
+
+def sizes(trial: Trial) -> list[int]:
+    """Up to 16 MiB on CPUs and 1 GiB on accelerators, or what the links can carry in the time."""
+    largest = 24 if trial.on_cpu else 30
+    if trial.link_rate:
+        affordable = trial.link_rate * 1e9 * trial.plan.collective_seconds / _BYTES_MOVED_IN_A_SWEEP / trial.fleet.turns
+        largest = min(largest, max(16, int(affordable).bit_length() - 1))
+    return [1 << power for power in (*range(12, largest, 4 if trial.on_cpu else 2), largest)]
+
+
+def bus_factor(operation: str, ranks: int) -> float:
+    factors = {"all_reduce": 2 * (ranks - 1) / ranks, "broadcast": 1.0, "send_recv": 1.0}
+    return factors.get(operation, (ranks - 1) / ranks)
+
+
+def bus_bandwidth(ranks: Sequence[Timing]) -> list[float]:
+    """GB/s of each call, by its slowest rank."""
+    moved = ranks[0].size / 1e9 * bus_factor(ranks[0].operation, len(ranks))
+    return [moved / max(call) for call in zip(*(each.seconds for each in ranks), strict=True)]
+
+
+def run(trial: Trial) -> list[Check]:
+    if len(trial.seats) == 1:
+        return [Check("collectives", SKIP, "one rank has nobody to talk to")]
+    swept = sizes(trial)
+    (outcome,) = trial.together(Collectives(list(OPERATIONS), swept), trial.plan.collective_seconds)
+    rows, speeds, spoilt, witnesses = [], {}, [], set[int]()
+    accused: collections.Counter[int] = collections.Counter()
+    for ranks in zip(*outcome.answers, strict=True):
+        operation, size, busbw = ranks[0].operation, ranks[0].size, statistics.median(bus_bandwidth(ranks))
+        algbw = busbw / bus_factor(operation, len(ranks))
+        rows.append(
+            {"operation": operation, "bytes": size, "seconds": size / 1e9 / algbw, "algbw": algbw, "busbw": busbw}
+        )
+        speeds[f"{operation} busbw GB/s"] = busbw
+        if wrong := [rank for rank, each in enumerate(ranks) if each.wrong]:
+            spoilt.append(operation)
+            witnesses.update(wrong)
+            accused.update(source for each in ranks for source in each.sources)
+    # A bad sender spoils its part for all. A bad receiver sees all parts spoilt.
+    senders = [rank for rank, count in accused.items() if 2 * count > max(accused.values())]
+    blamed = senders if 0 < len(senders) < len(outcome.seats) else sorted(witnesses)
+    measured, origins = f"wrong values in {some(dict.fromkeys(spoilt))}", (outcome.seats[rank] for rank in blamed)
+    findings = trial.blame_together(origins, outcome.seats, measured, "exact ones") if spoilt else []
+    all_reduce = speeds["all_reduce busbw GB/s"]
+    good = f"all values are right up to {size_text(swept[-1])}; all-reduce bus bandwidth {all_reduce:.3g} GB/s"
+    return [judged("collectives", findings, good, speeds=speeds, bandwidth=rows)]
+
+
+COLLECTIVES = Procedure(
+    "collectives",
+    "All-reduce, all-gather, reduce-scatter, broadcast, all-to-all and send/receive give the right values, over a sweep"
+    " of sizes. Reports algorithm and bus bandwidth, as nccl-tests defines them.",
+    run,
+    Stage.WHOLE,
+    ("collectives",),
+)

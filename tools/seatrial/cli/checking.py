@@ -1,0 +1,70 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What `accept`, `test` and `doctor` share on the command line."""
+
+import argparse
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from seatrial.acceptance.checks import PROCEDURES
+from seatrial.acceptance.trial import Procedure
+from seatrial.base.console import say
+from seatrial.base.errors import unknown
+from seatrial.base.flags import Parser
+from seatrial.cluster.schedulers import SCHEDULERS
+from seatrial.launch.options import LaunchOptions
+from seatrial.launch.session import Session
+from seatrial.results.result import Result
+from seatrial.results.summary import drain_reason
+from seatrial.spec.hardware import DEVICE_CHOICES
+
+
+def add_check_options(parser: Parser, command: str) -> None:
+    add = parser.add_argument
+    add("--only", type=str.lower, metavar="A,B", help="the checks to run; `seatrial test --list` explains them")
+    add("--device", type=str.lower, choices=DEVICE_CHOICES, default="auto")
+    add("--output_dir", type=Path, help=f"default: runs/{command}-<job id or time>")
+
+
+def add_verdict_options(parser: Parser, *, local: bool) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print result.json in place of the summary")
+    add("--strict", action="store_true", help="also fail on a warning, and on what could not be judged")
+    if local:
+        add("--local", action="store_true", help="check this host alone, and print one line; automatic in a prolog")
+
+
+def chosen(only: str | None, by_default: Callable[[Procedure], bool]) -> list[Procedure]:
+    if only is None:
+        return list(filter(by_default, PROCEDURES.values()))
+    names = only.replace(" ", "").split(",")
+    if strangers := [name for name in names if name not in PROCEDURES]:
+        raise unknown("check", strangers[0], PROCEDURES)
+    return [each for each in PROCEDURES.values() if each.name in names]
+
+
+def with_hook_in_mind(options: LaunchOptions) -> LaunchOptions:
+    return replace(options, local=True) if any(kind.runs_as_hook(os.environ) for kind in SCHEDULERS) else options
+
+
+@contextlib.contextmanager
+def scratch_in_a_hook(folder: Path | None) -> Iterator[Path | None]:
+    """A hook runs at every job, in the scheduler's own folder. Unless it names another, it leaves nothing."""
+    if folder or not any(kind.runs_as_hook(os.environ) for kind in SCHEDULERS):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="seatrial-") as scratch:
+        yield Path(scratch)
+
+
+def show(result: Result, args: argparse.Namespace, session: Session, summary: Callable[[], None]) -> None:
+    if args.json:
+        say(result.to_json().rstrip())
+    elif session.options.local:
+        say(drain_reason(result))
+    else:
+        summary()

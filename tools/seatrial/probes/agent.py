@@ -1,0 +1,158 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""One rank's agent: imports torch once, and forks a worker for each process group that the launcher asks for.
+
+It never touches a device, so it can end a worker that hangs in any backend, and the next starts at once.
+"""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+from seatrial.acceptance import orders
+from seatrial.base.console import say
+from seatrial.base.errors import Failure
+from seatrial.base.status import announce
+from seatrial.cluster import cpus, network
+from seatrial.cluster.machine import host_name
+from seatrial.cluster.ranks import detect_ranks
+from seatrial.launch.keeper import PASSED_SIGNALS
+from seatrial.launch.link import Link
+from seatrial.protocol import Heartbeat, Kind
+
+_HEARTBEAT_SECONDS = 1.0
+_WORKER = "seatrial.probes.worker"
+
+
+class Agent:
+    def __init__(self, launcher: Link[orders.ToAgent]) -> None:
+        self._launcher = launcher
+        self._holder = network.reserve_port()
+        self._worker: tuple[multiprocessing.process.BaseProcess, Link[orders.Done]] | None = None
+        self._in_hand: int | None = None
+
+    def serve(self, preload: list[str]) -> orders.Dismiss | None:
+        self._launcher.send(orders.Ready(self._holder.getsockname()[1], _import_all([_WORKER, *preload])))
+        last_heartbeat = 0.0
+        while True:
+            if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
+                last_heartbeat = time.monotonic()
+                self._launcher.send(Heartbeat())
+            watched: list[Link[Any]] = [self._launcher, self._worker[1]] if self._worker else [self._launcher]
+            ready = select.select(watched, [], [], _HEARTBEAT_SECONDS)[0]
+            if self._worker and self._worker[1] in ready:
+                self._hear_worker(*self._worker)
+            if self._launcher not in ready:
+                continue
+            messages = self._launcher.receive()
+            for message in messages or ():
+                if isinstance(message, orders.Assignment):
+                    self._assign(message)
+                    continue
+                self.end_worker()
+                if isinstance(message, orders.Dismiss):
+                    return message
+            if messages is None:
+                return None
+
+    def end_worker(self) -> None:
+        if self._worker:
+            process, link = self._worker
+            process.kill()
+            process.join(5)  # One that is stuck in a driver may never end.
+            link.socket.close()
+        self._worker = self._in_hand = None
+
+    def _assign(self, assignment: orders.Assignment) -> None:
+        if assignment.new_group:
+            self.end_worker()
+            ours, theirs = socket.socketpair()
+            work = sys.modules[_WORKER].work
+            process = multiprocessing.get_context("fork").Process(target=work, args=(theirs, assignment.new_group))
+            process.start()
+            theirs.close()
+            self._worker = process, Link(ours, orders.Done)
+            # The worker keeps this port. With a new one, no latecomer of the next group can meet it there.
+            self._holder.close()
+            self._holder = network.reserve_port()
+            self._launcher.send(orders.Ready(self._holder.getsockname()[1]))
+        if self._worker:
+            self._in_hand = assignment.number
+            self._worker[1].send(assignment)
+        else:
+            gone = Failure("its process group had ended", kind=Kind.PEER)
+            self._launcher.send(orders.Done(assignment.number, failure=gone.event(), exit_code=1))
+
+    def _hear_worker(self, process: multiprocessing.process.BaseProcess, link: Link[orders.Done]) -> None:
+        messages = link.receive()
+        for done in messages or ():
+            self._launcher.send(done)
+            self._in_hand = None
+        if messages is None:
+            process.join(1)
+            if self._in_hand is not None:
+                self._launcher.send(orders.Done(self._in_hand, exit_code=process.exitcode or 1))
+            self.end_worker()
+
+
+def _import_all(modules: list[str]) -> str | None:
+    # A fork cannot use a GPU once its parent has asked the driver about it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    gc.disable()  # Importing makes no garbage, and collecting takes a quarter of its time.
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except Exception as error:  # A broken install can raise anything.
+        return f"{type(error).__name__}: {error}"[:300]
+    finally:
+        gc.freeze()
+        gc.enable()
+    return None
+
+
+def _connect(port: int, seconds: float, addresses: list[str]) -> socket.socket:
+    for address in addresses:
+        with contextlib.suppress(OSError):
+            return network.connect(address, port, seconds / len(addresses))
+    host = host_name()
+    raise Failure(f"{host} cannot reach the launcher at {addresses[-1]}:{port}", kind=Kind.LOST, hosts=[host])
+
+
+def main(token: str, first_node: str, probes: str, seconds: str, port: str, *addresses: str) -> int:
+    for number in PASSED_SIGNALS:  # The launcher gets them too. Dying of one would look like a lost host.
+        signal.signal(number, signal.SIG_IGN)
+    ranks = detect_ranks(os.environ)
+    # A worker's group may hold only some of the ranks that share this host's cores.
+    share = cpus.threads_per_rank(
+        len(cpus.cores(cpus.all_cpus())), ranks.local_size, cpus.cpu_quota(), ranks.local_size
+    )
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(share, len(cpus.cores(cpus.affinity())))))
+    launcher: Link[orders.ToAgent] = Link(_connect(int(port), float(seconds), list(addresses)), orders.ToAgent)
+    node = int(first_node) + ranks.rank // ranks.local_size
+    launcher.send(orders.Joined(token, node, ranks.local_rank, host_name()))
+    agent = Agent(launcher)
+    try:
+        dismissal = agent.serve([f"seatrial.probes.{name}" for name in probes.split(",") if name])
+    finally:
+        agent.end_worker()
+    if dismissal is None:
+        raise Failure(f"{host_name()} lost contact with the launcher", kind=Kind.PEER)
+    if ranks.local_rank == 0 and dismissal.verdict:
+        say(f"Verdict: {dismissal.verdict}")
+    return dismissal.exit_code
+
+
+if __name__ == "__main__":
+    try:
+        os._exit(main(*sys.argv[1:]))  # Unloading torch would take a second, and save nothing.
+    except Failure as failure:
+        announce(failure, 0)
+        sys.exit(failure.exit_code)

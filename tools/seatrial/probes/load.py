@@ -1,0 +1,127 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Keeps a device busy, and compares every result with the first."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from seatrial.acceptance.checks.compute import CPU_TIME, MEMORY, Load, Loaded, Work
+from seatrial.distributed.device import has_native_bf16
+from seatrial.probes.bench import Bench, error_of, seeded
+from seatrial.probes.operators import OTHERS, PRODUCTS, Operator
+from seatrial.training.verdicts import digest
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_EXACT_ROWS = 32
+_SLIGHTLY_WRONG = 1.0001
+_BATCH_SECONDS = 0.005
+
+
+class Repeated:
+    def __init__(self, bench: Bench, precision: str, call: Callable[[], torch.Tensor], exact: torch.Tensor) -> None:
+        """`exact` has the first rows of the result."""
+        self._precision = precision
+        self._call: Callable[[], torch.Tensor] = lambda: bench.faults.tamper(call(), _SLIGHTLY_WRONG)
+        self._first = self._call().clone()
+        self._error = error_of(self._first[: len(exact)], exact)
+        # Counted on the device, which would otherwise wait for the host after every call.
+        self._calls, self._unsteady = 1, torch.zeros((), dtype=torch.int64, device=self._first.device)
+
+    def __call__(self) -> None:
+        result = self._call()
+        self._unsteady += not torch.equal(result, self._first) if result.is_cpu else (result != self._first).any()
+        self._calls += 1
+
+    def report(self) -> Work:
+        return Work(self._precision, self._calls, int(self._unsteady), digest([self._first]), self._error)
+
+
+@dataclass
+class Slice:
+    """A part of every window."""
+
+    share: float
+    works: dict[str, Repeated]
+    measure: str | None = None
+    amount: float = 0.0
+    """Of the measure's unit, in one call."""
+
+    def run(self, bench: Bench, seconds: float) -> float:
+        calls, batch, began = 0, 1, time.perf_counter()
+
+        def repeat() -> None:
+            for work in [*self.works.values()] * batch:
+                work()
+
+        while not calls or time.perf_counter() - began < seconds:
+            took = bench.time(repeat)
+            calls += batch
+            batch += batch if took < _BATCH_SECONDS else 0
+        return calls * self.amount / (time.perf_counter() - began)
+
+
+def measure(bench: Bench, order: Load) -> Loaded:
+    slices = [*_products(bench), _operators(bench), _memory(bench)]
+    speeds: dict[str, list[float]] = {each.measure: [] for each in slices if each.measure}
+    cpu_time, whole, began = [], sum(each.share for each in slices), time.perf_counter()
+    for window in range(order.windows):
+        opened, used = time.perf_counter(), time.process_time()
+        seconds = (began + order.seconds - opened) / (order.windows - window)
+        for each in slices:
+            speed = each.run(bench, seconds * each.share / whole)
+            if each.measure:
+                speeds[each.measure].append(speed)
+        cpu_time.append((time.process_time() - used) / (time.perf_counter() - opened))
+    works = {name: work.report() for each in slices for name, work in each.works.items()}
+    return Loaded(works, speeds | ({CPU_TIME: cpu_time} if bench.on_cpu else {}))
+
+
+def _products(bench: Bench) -> Iterator[Slice]:
+    """Random operands draw the most power. A dtype that the CPU only emulates is verified, and not timed."""
+    device = bench.world.device
+    native = {"fp32": True, "bf16": has_native_bf16(device), "fp16": not bench.on_cpu}
+    for precision, dtype in _DTYPES.items():
+        size = 8192 if not bench.on_cpu else 256 * round(torch.get_num_threads() ** 0.5) if native[precision] else 64
+        left, right = torch.randn(2, size, size, generator=seeded(0)).to(dtype)
+        exact = left[:_EXACT_ROWS].double() @ right.double()
+        work = {f"the {precision} product": _repeated(bench, precision, torch.mm, left, right, exact)}
+        share = 4 if (precision == "fp32") == bench.on_cpu and precision != "fp16" else 1
+        if native[precision]:
+            yield Slice(share, work, f"{precision} TFLOP/s", 2 * size**3 / 1e12)
+        else:
+            yield Slice(0.4, work)
+
+
+def _operators(bench: Bench) -> Slice:
+    size = 64 if bench.on_cpu else 256  # Up to here, bf16 holds every sum of the whole numbers.
+    real, whole = (
+        torch.randn(2, size, size, generator=seeded(1)),
+        torch.randint(-1, 2, (2, size, size), generator=seeded(2)),
+    )
+    works = {}
+    for precision, dtype in _DTYPES.items():
+        for operators, operands, limit in ((PRODUCTS, whole, "exact"), (OTHERS, real, precision)):
+            left, right = operands.to(dtype)
+            for name, operator in operators.items():
+                exact = operator(left.double(), right.double())
+                works[f"{precision} {name}"] = _repeated(bench, limit, operator, left, right, exact)
+    return Slice(2.5, works)
+
+
+def _memory(bench: Bench) -> Slice:
+    size = 1 << (25 if bench.on_cpu else 30)
+    source = torch.arange(size // 8, device=bench.world.device)
+    target = torch.empty_like(source)
+    work = Repeated(bench, "exact", lambda: target.copy_(source), source[:_EXACT_ROWS])
+    # The copy reads and writes it, and the comparison reads it twice.
+    return Slice(1.5, {"a copy in memory": work}, MEMORY, 4 * size / 1e9)
+
+
+def _repeated(
+    bench: Bench, precision: str, operator: Operator, left: torch.Tensor, right: torch.Tensor, exact: torch.Tensor
+) -> Repeated:
+    left, right = left.to(bench.world.device), right.to(bench.world.device)
+    return Repeated(bench, precision, lambda: operator(left, right), exact)

@@ -1,0 +1,125 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""A few training steps of a split Llama, beside the same steps of the plain one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from seatrial.acceptance.checks.parity import Compared, Parity
+from seatrial.distributed import wrap_model_for_ddp
+from seatrial.distributed.layout import Layout
+from seatrial.distributed.runtime import watchdog
+from seatrial.models.llama.model import Llama
+from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.llama.stages import Pipeline
+from seatrial.models.llama.weights import initialise, plain_llama
+from seatrial.models.parity import gradients_of, plain_loss
+from seatrial.probes.bench import Bench, error_of, seeded
+from seatrial.spec.preset import Shape
+
+SEED = 0
+_STEPS, _MICROBATCHES = 3, 4
+_LEARNING_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class Split:
+    model: Llama
+    step: Callable[[torch.Tensor], torch.Tensor | None]
+    """Forward and backward on this rank's samples. Returns their mean loss, where this rank has it."""
+    samples: int = 2
+    data_parallel: bool = True
+
+
+def tiny_shape(layers: int = 2, tp: int = 1) -> Shape:
+    sizes = {"vocab_size": 128 * tp, "hidden_width": 64 * tp, "intermediate_size": 128 * tp}
+    return Shape(num_layers=layers, num_heads=4 * tp, num_key_value_heads=2 * tp, **sizes).completed()  # type: ignore[arg-type]
+
+
+def stepper(model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = model(batch[:, :-1], batch[:, 1:])
+        loss.backward()
+        return loss
+
+    return step
+
+
+def _split(bench: Bench, order: Parity) -> Split:
+    size, device = bench.world.size, bench.world.device
+    if order.split == "ddp":
+        model = plain_llama(tiny_shape(), SEED, device)
+        return Split(model, stepper(wrap_model_for_ddp(model)))
+    if order.split == "pipeline":
+        # 1F1B needs a microbatch for each stage, and the reference would grow with their square.
+        pipeline = Pipeline(tiny_shape(layers=size), "1f1b" if size <= _MICROBATCHES else "gpipe", _MICROBATCHES, SEED)
+        return Split(pipeline.model, lambda batch: pipeline.accumulate(batch, 1), _MICROBATCHES, data_parallel=False)
+    layout = Layout(1, size // order.tp, order.tp, sequence_parallel=order.tp > 1)
+    model = sharded_llama(tiny_shape(tp=order.tp), layout, bf16=order.bf16)
+    initialise(model, SEED, device)
+    return Split(model, stepper(model))
+
+
+def measure(bench: Bench, order: Parity) -> list[Compared]:
+    """Plain SGD, since Adam would hide a wrong factor in the gradients."""
+    world, split, tp = bench.world, _split(bench, order), order.tp
+    shape = split.model.shape
+    reference = plain_llama(shape, SEED, world.device)
+    part, parts = (world.rank // tp, world.size // tp) if split.data_parallel else (0, 1)
+    own_rows = slice(part * split.samples, (part + 1) * split.samples)
+    seen, expected_queries = (
+        _watch_queries(split.model, bench.faults.tamper),
+        _watch_queries(reference, lambda output: output),
+    )
+    optimizers = [torch.optim.SGD(model.parameters(), _LEARNING_RATE) for model in (split.model, reference)]
+    steps = []
+    for step in range(1, _STEPS + 1):
+        watchdog().beat()
+        batch = torch.randint(shape.vocab_size, (split.samples * parts, 16 * tp + 1), generator=seeded(step)).to(
+            world.device
+        )
+        loss, expected = split.step(batch[own_rows]), plain_loss(reference, batch)
+        expected.backward()
+        right = gradients_of(reference)
+        worst = max((error_of(gradient, right[name]), name) for name, gradient in gradients_of(split.model).items())
+        layers = _layer_errors(seen, expected_queries, own_rows, world.rank % tp)
+        steps.append(Compared(None if loss is None else _finite(loss), _finite(expected), *worst, layers))
+        for optimizer, queries in zip(optimizers, (seen, expected_queries), strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            for outputs in queries.values():
+                outputs.clear()
+    return steps
+
+
+def _finite(loss: torch.Tensor) -> float:
+    """JSON has no NaN, and any huge loss fails the comparison as well."""
+    return loss.detach().float().nan_to_num(1e30).item()
+
+
+def _watch_queries(model: Llama, tamper: Callable[[torch.Tensor], torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+    outputs: dict[int, list[torch.Tensor]] = {int(index): [] for index in model.layers}
+    for index, block in model.layers.items():
+
+        def keep(
+            _module: object, _inputs: object, output: torch.Tensor, kept: list[torch.Tensor] = outputs[int(index)]
+        ) -> torch.Tensor:
+            output = tamper(output)
+            kept.append(output.detach())
+            return output
+
+        block.get_submodule("self_attn.q_proj").register_forward_hook(keep)
+    return outputs
+
+
+def _layer_errors(
+    seen: dict[int, list[torch.Tensor]], expected: dict[int, list[torch.Tensor]], rows: slice, column_part: int
+) -> dict[int, float]:
+    errors = {}
+    for layer, outputs in seen.items():
+        # A pipeline's first forward pass only works out the shapes, so count from the end.
+        ours = torch.cat(outputs)[rows.start - rows.stop :]
+        errors[layer] = error_of(ours, expected[layer][0][rows].split(ours.shape[-1], -1)[column_part])
+    return errors

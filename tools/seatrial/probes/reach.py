@@ -1,0 +1,52 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Visits every other host over plain TCP, while serving their visits."""
+
+import asyncio
+import contextlib
+import os
+
+from seatrial.acceptance.checks.reach import Reach
+from seatrial.launch.supervisor import allow_open_files
+from seatrial.probes.bench import Bench
+
+_LARGE = os.urandom(18_000)  # Two jumbo frames.
+_SMALL = b"?"
+_RETRY_SECONDS = 0.1
+
+
+def measure(bench: Bench, order: Reach) -> dict[int, bool]:
+    allow_open_files(2 * len(order.contacts) + 256)
+    return asyncio.run(_sweep(order))
+
+
+async def _sweep(order: Reach) -> dict[int, bool]:
+    missed = {target: False for target in range(len(order.contacts)) if target != order.own}
+    visitors = asyncio.Semaphore(0)
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
+            for payload in (_SMALL, _LARGE):
+                await reader.readexactly(len(payload))
+                writer.write(_SMALL)
+            await reader.read()
+            visitors.release()
+
+    async def visit(target: int) -> None:
+        while target in missed:
+            try:
+                reader, writer = await asyncio.open_connection(*order.contacts[target])
+                with contextlib.closing(writer):
+                    for payload in (_SMALL, _LARGE):
+                        writer.write(payload)
+                        await reader.readexactly(len(_SMALL))
+                        missed[target] = True
+                del missed[target]
+            except (OSError, EOFError):  # It may not be listening yet.
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    server = await asyncio.start_server(serve, "0.0.0.0", order.contacts[order.own][1], backlog=4096)
+    everything = asyncio.gather(*map(visit, missed), *(visitors.acquire() for _ in missed))
+    with contextlib.closing(server), contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(everything, order.seconds)
+    return missed

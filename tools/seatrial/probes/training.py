@@ -1,0 +1,64 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Trains a Llama on one random batch a rank, which it can only learn by heart."""
+
+import math
+import statistics
+import time
+
+import torch
+
+from seatrial.acceptance.checks.training import Train, Trained
+from seatrial.distributed.device import has_native_bf16, memory_for_rank
+from seatrial.distributed.layout import Layout
+from seatrial.distributed.runtime import from_rank_zero, gather, watchdog
+from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.llama.weights import initialise
+from seatrial.probes.bench import Bench, seeded
+from seatrial.spec.preset import Shape
+from seatrial.training.peak import peak_flops
+
+_FEWEST_STEPS = 4
+_GIB = 1 << 30
+
+
+def measure(bench: Bench, order: Train) -> Trained:
+    world = bench.world
+    bf16, room = map(
+        min, zip(*gather((has_native_bf16(world.device), memory_for_rank(world.device, world.local_size))), strict=True)
+    )
+    shape, batch, context = _sized_for(bench.on_cpu, room)
+    model = sharded_llama(shape, Layout(world.size // order.shards, order.shards), bf16=bf16)
+    initialise(model, 0, world.device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3 if bench.on_cpu else 1e-4, fused=True)
+    tokens = torch.randint(shape.vocab_size, (batch, context + 1), generator=seeded(world.rank)).to(world.device)
+    losses: list[float] = []
+
+    def step() -> None:
+        loss = bench.faults.tamper(model(tokens[:, :-1], tokens[:, 1:]))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    seconds, end = list[float](), time.perf_counter() + order.seconds
+    while from_rank_zero(len(seconds) < _FEWEST_STEPS or time.perf_counter() < end):
+        watchdog().beat()
+        seconds.append(bench.time(step))
+    speed = batch * context / statistics.fmean(seconds[1:])
+    peak, basis = peak_flops(world.device, torch.bfloat16 if bf16 else torch.float32)
+    finite = [loss if math.isfinite(loss) else None for loss in losses]
+    return Trained(shape.parameters, finite, speed, speed * shape.flops_per_token(context) / peak, basis)
+
+
+def _sized_for(on_cpu: bool, room: float) -> tuple[Shape, int, int]:
+    """The shape, the batch and the context. It fits unsharded: a layer of the large one takes about 1.5 GiB."""
+    if on_cpu:
+        return (
+            Shape(vocab_size=512, hidden_width=128, num_layers=2, num_heads=4, intermediate_size=256).completed(),
+            4,
+            128,
+        )
+    layers = max(1, min(16, int((room - 6 * _GIB) / (2 * _GIB))))
+    shape = Shape(vocab_size=32000, hidden_width=2048, num_layers=layers, num_heads=16, intermediate_size=8192)
+    return shape.completed(), 2, 2048

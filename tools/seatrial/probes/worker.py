@@ -1,0 +1,93 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""An agent's worker: joins one process group, and runs the probes that are assigned to it."""
+
+import importlib
+import logging
+import os
+import select
+import socket
+import tempfile
+import threading
+import typing
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import torch
+
+from seatrial.acceptance import orders
+from seatrial.base.errors import Failure
+from seatrial.cluster.ranks import detect_ranks
+from seatrial.distributed import runtime
+from seatrial.distributed.failures import as_failure, first_failure
+from seatrial.distributed.faults import Injector
+from seatrial.launch.keeper import die_with_parent
+from seatrial.launch.link import Link
+from seatrial.probes.bench import Bench
+from seatrial.protocol import JobContext, variable
+from seatrial.spec.fault import Fault
+
+# It advises on the speed of gathering a gradient, which only the comparisons do.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+
+class Worker:
+    def __init__(self, agent: Link[orders.Assignment]) -> None:
+        self._agent, self._number, self._ending = agent, 0, threading.Lock()
+
+    def run(self, group: orders.Group) -> NoReturn:
+        assignment = self._next_assignment()
+        # NCCL names its transport only in its log. This one has no name, so a killed worker leaves nothing.
+        with tempfile.TemporaryFile() as nccl_log:
+            try:
+                log_path = Path(f"/proc/self/fd/{nccl_log.fileno()}")
+                self._join(group, log_path)
+                while True:
+                    self._measure(assignment, log_path)
+                    with runtime.watchdog().busy():
+                        assignment = self._next_assignment()
+            except Exception as error:
+                self._fail(first_failure(error) if runtime.is_set_up() else as_failure(error))
+
+    def _join(self, group: orders.Group, nccl_log: Path) -> None:
+        env, seat = os.environ, detect_ranks(os.environ)
+        for name in [name for name in env if name.startswith("TORCHELASTIC_") or name == variable("status_file")]:
+            del env[name]
+        env.update(seat.variables(), RANK=str(group.rank), WORLD_SIZE=str(group.size))
+        env.update(JobContext(run_id=f"group-{group.number}", host=group.host).encode())
+        env.update(MASTER_ADDR=group.address, MASTER_PORT=str(group.port), NCCL_DEBUG_FILE=str(nccl_log))
+        env["NCCL_DEBUG"] = "TRACE" if env.get("NCCL_DEBUG") == "TRACE" else "INFO"
+        runtime.setup_torch(group.device, group.timeout)
+        runtime.watchdog().on_failure = self._fail
+        torch.set_float32_matmul_precision("highest")  # Some images turn TF32 on, which no comparison allows for.
+
+    def _measure(self, assignment: orders.Assignment, nccl_log: Path) -> None:
+        world = runtime.world()
+        measure = importlib.import_module(f"seatrial.probes.{assignment.probe}").measure
+        order = msgspec.json.decode(assignment.order, type=typing.get_type_hints(measure)["order"])
+        faults = Injector(Fault(assignment.fault, world.rank, 1) if assignment.fault else None, world)
+        if world.size > 1:
+            runtime.barrier()
+        faults.arm(1)
+        answer = measure(Bench(world, faults, nccl_log), order)
+        self._agent.send(orders.Done(assignment.number, msgspec.Raw(msgspec.json.encode(answer))))
+
+    def _next_assignment(self) -> orders.Assignment:
+        while select.select([self._agent], [], [])[0] and (messages := self._agent.receive()) is not None:
+            if messages:
+                self._number = messages[0].number
+                return messages[0]
+        os._exit(0)
+
+    def _fail(self, failure: Failure) -> NoReturn:
+        """On the main thread or the watchdog's. The group's store may be here, so it stays until it is ended."""
+        self._ending.acquire()
+        self._agent.send(orders.Done(self._number, failure=failure.event(), exit_code=failure.exit_code))
+        threading.Event().wait()
+        raise AssertionError("the wait has no end")
+
+
+def work(connection: socket.socket, group: orders.Group) -> NoReturn:
+    die_with_parent()
+    Worker(Link(connection, orders.Assignment)).run(group)

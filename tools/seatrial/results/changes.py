@@ -1,0 +1,50 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Every speed, version and setting that differs from an earlier result's, by host."""
+
+from typing import Any
+
+from seatrial.results.findings import charts_of
+from seatrial.results.result import Result
+
+_NOTICEABLE = 0.05
+_CLUSTER = "(cluster)"
+_SETTINGS = ("budget", "device", "floors", "only")
+
+
+def changes_since(baseline: Result, result: Result) -> list[dict[str, str]]:
+    """A speed is listed if it moved by a twentieth. What only one of the two results has is a change too."""
+    then, now = _facts(baseline), _facts(result)
+    changes = []
+    for host in dict.fromkeys([*now, *then]):
+        if host not in then or host not in now:
+            was, is_now = ("present", "absent") if host in then else ("absent", "present")
+            changes.append({"host": host, "what": "the host", "before": was, "after": is_now})
+            continue
+        for what in dict.fromkeys([*now[host], *then[host]]):
+            before, after = then[host].get(what), now[host].get(what)
+            if isinstance(before, float) and isinstance(after, float):
+                if before and abs(after / before - 1) >= _NOTICEABLE:
+                    moved = f"{after:.4g} ({after / before - 1:+.0%})"
+                    changes.append({"host": host, "what": what, "before": f"{before:.4g}", "after": moved})
+            elif before != after:
+                changes.append({"host": host, "what": what, "before": _text(before), "after": _text(after)})
+    return changes
+
+
+def _facts(result: Result) -> dict[str, dict[str, Any]]:
+    stated = {name: result.config.get(name) for name in _SETTINGS} | result.versions
+    cluster: dict[str, Any] = {
+        name: str(value) for name, value in stated.items() if value and name not in ("seatrial", "python")
+    }
+    facts = {_CLUSTER: cluster} | {host: dict(own) for host, own in result.summary.get("inventory", {}).items()}
+    for check in result.checks:
+        cluster |= {f"{check.name}: {name}": float(speed) for name, speed in check.speeds.items()}
+        for name, chart in charts_of(check).items():
+            for host, value in chart.values.items():
+                facts.setdefault(host, {})[name] = value
+    return facts
+
+
+def _text(value: object) -> str:
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
