@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from seatrial import protocol
 from tests.ranks import NAME_HOSTS, Job, host_per_rank
-from tests.support import losses_of, result_of, rows_of
+from tests.support import losses_of, result_of, rows_of, script
 
 IMPORTS = """
 import os, random, signal, sys, time
@@ -116,6 +117,14 @@ def test_another_world_size_goes_on_with_the_samples_that_were_left():
         job(size, source, last).finish()
     assert sorted(sample for row in rows_of("out") for sample in row["seen"]) == list(range(24))
     assert len(set(rows_of("out")[-1]["drawn"])) == 3
+
+
+def test_the_launcher_hears_which_world_sizes_can_resume():
+    for steps, sizes in (("2", [2]), ("2, world_sizes=range(1, 3)", [1, 2])):
+        events = script("events", "")
+        job(2, training("pass", steps), env={protocol.variable("status_file"): events}).finish()
+        heard = [protocol.decode(line, protocol.Event) for line in events.read_bytes().splitlines()]
+        assert protocol.CanResumeAt(sizes) in heard and protocol.FolderOpened(str(Path("out").resolve())) in heard
 
 
 def test_a_signal_to_one_rank_saves_all_and_a_finished_run_stays_passed():
