@@ -31,7 +31,9 @@ class Store(Order[Stored], frozen=True):
 
 
 def run(trial: Trial) -> list[Check]:
-    (outcome,) = trial.together(Store(str(trial.folder.resolve() / "checkpoint-check")))
+    # Where each node has a launcher, each has its own working folder, as the job's ranks will.
+    folder = trial.folder if trial.session and trial.session.placement.peers else trial.folder.resolve()
+    (outcome,) = trial.together(Store(str(folder / "checkpoint-check")))
     ranks, first = outcome.answers, outcome.answers[0]
     speeds = {"save GB/s": first.size / 1e9 / max(each.save_seconds for each in ranks)}
     wrong = [seat for seat, each in zip(outcome.seats, ranks, strict=True) if not each.intact]
