@@ -12,7 +12,7 @@ Part = TypeVar("Part", bound=Hashable)
 
 _DEVIATIONS = 5.5  # Of 32,768 healthy devices, one is this far down in one fleet of a thousand.
 _WIDEST_MARGIN = 0.7
-_SUSPICION = 0.6  # Of the margin. A suspect costs only a second look.
+_SUSPICION, _CERTAINTY = 0.6, 1.5  # Of the margin. Between the two, a part costs another look.
 _FEWEST_FOR_A_SPREAD = 8
 _MEDIAN_DEVIATION_TO_STANDARD = 1.4826
 _UNMISTAKABLE_GAP = 0.4
@@ -90,8 +90,8 @@ def compare(looks: Sequence[Mapping[Part, Sample]], least_margin: float, floor: 
     suspects = [part for part in pooled if all(look[part].value < bar for look, bar in zip(looks, bars, strict=True))]
     least = max(norm.least, own_floor)
     slow = [part for part in suspects if pooled[part].value < least]
-    first_look = len(looks) == 1
-    in_doubt = len(slow) < len(suspects) or (first_look and bool(slow or all_slow))
+    beyond_doubt = 0.0 if len(looks) == 1 else norm.level * (1 - _CERTAINTY * norm.margin)
+    in_doubt = any(pooled[part].value >= beyond_doubt for part in suspects) or (all_slow and len(looks) == 1)
     return Comparison({part: each.value for part, each in pooled.items()}, norm, least, slow, all_slow, in_doubt)
 
 

@@ -23,6 +23,7 @@ class Measure:
     action: str
     floor: Callable[[Trial, Station], float | None] = lambda _trial, _station: None
     is_of_host: bool = False
+    least_margin_on_cpu: float = 0.0
     refines: str | None = None
     """The measure that says the same of a part that is slow all the time."""
 
@@ -70,7 +71,8 @@ def judge_looks(trial: Trial, looks: Sequence[Look]) -> Judgement:
         for kind, seats in kinds.items():
             floor = measure.floor(trial, trial.stations[seats[0]])
             of_kind = [{seat: look[measure][seat] for seat in seats} for look in looks]
-            comparison = compare(of_kind, trial.least_margin, floor)
+            margin = max(trial.least_margin, measure.least_margin_on_cpu * trial.on_cpu)
+            comparison = compare(of_kind, margin, floor)
             judgement.in_doubt |= comparison.in_doubt
             has_floor[kind] |= floor is not None
             if comparison.all_slow and kind not in named:

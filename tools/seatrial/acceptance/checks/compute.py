@@ -21,6 +21,7 @@ MEMORY = "GB/s of memory"
 _FLOOR_KEYS = {MEMORY: "memory_bandwidth"} | {f"{name} TFLOP/s": f"{name}_tflops" for name in ("fp32", "bf16", "fp16")}
 # Relative to the same sums in fp64. Rounding stays below a fifth of these.
 _ROUNDING = {"fp32": 1e-5, "bf16": 3e-2, "fp16": 5e-3, "exact": 0.0}
+_MARGIN_OF_A_CPUS_SPEED = 0.16  # It depends on what the neighbouring cores do, which its share of time does not.
 _WINDOWS, _QUICK_WINDOWS = 12, 3
 
 
@@ -135,6 +136,7 @@ def _measure(name: str, is_worst: bool) -> Measure:
         f"{name} in its worst third" if is_worst else name,
         action,
         lambda trial, station: trial.floor(key, station) if key else None,
+        least_margin_on_cpu=0.0 if name == CPU_TIME else _MARGIN_OF_A_CPUS_SPEED,
         refines=name if is_worst else None,
     )
 
