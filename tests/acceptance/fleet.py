@@ -142,7 +142,7 @@ class Fleet:
         windows = self._noisy(speed, order.windows)
         windows[order.windows // 2 :] = [each * self.hot_devices.get(seat, 1) for each in windows[order.windows // 2 :]]
         work = compute.Work("bf16", 9000, int(seat in self.wrong_devices), "x", 2e-3)
-        return compute.Loaded({"the bf16 product": work}, {"bf16 TFLOP/s": windows})
+        return compute.Loaded({"the bf16 product": work}, {"bf16 TFLOP/s": windows}, max(windows))
 
     def _stream(self, seats, order):
         hosts = tuple(sorted(seat.host for seat in seats))

@@ -93,6 +93,17 @@ def test_the_odd_host_out_is_named_even_if_it_is_the_first(healthy):
     assert alarms(judge_across({"a": met, "b": healthy, "c": healthy}, 1)) == [("port", "FAIL", ["a"])]
 
 
+def test_nobody_is_named_where_the_evidence_points_both_ways(healthy):
+    met = healthy | {"clock_offset": 0.0}
+    blind = met | {"sees_marker": False}
+    assert alarms(judge_across({"a": met, "b": met | {"python": "3.9.0"}}, 1)) == [("same software", "FAIL", [])]
+    for launcher, named in (("a.example.org", []), ("login", ["b", "c"])):
+        checks = judge_across({"a": met, "b": blind, "c": blind}, 1, launched_from=launcher)
+        assert alarms(checks) == [("shared folder", "FAIL", named)]
+    unknown = met | {"addresses": {"b": None}}
+    assert alarms(judge_across({"a": unknown, "b": unknown, "c": met}, 1)) == [("names", "FAIL", ["b"])]
+
+
 @pytest.mark.parametrize(
     ("tool", "body", "expected"),
     [

@@ -131,7 +131,7 @@ def test_what_cannot_be_reached_is_a_host_a_pair_or_a_partition():
     assert named([(other, "c") for other in "abde"]) == [("NIC", ["c"])]
     assert named([("a", "b"), ("b", "a"), ("d", "e")]) == [("link", ["a", "b"]), ("link", ["d", "e"])]
     assert named(itertools.product("ab", "cde")) == [("switch group", [])]
-    assert named(itertools.permutations("abcde", 2)) == [("switch group", [])]
+    assert named(itertools.permutations("abcde", 2)) == [("fleet", [])]
     assert named([("a", "b")], "ab") == [("link", ["a", "b"])]
 
 

@@ -127,6 +127,9 @@ def test_the_indexed_jobs_pass_without_gpus_or_a_claim(kubectl, node):
     assert all("Batch 30 Loss" in log and "Verdict: PASS" in log for log in logs) and "is not shared" in logs[0]
     assert "all 2 answered" in run_job(kubectl, shipped("doctor-job.yaml"), "seatrial-doctor")[0]
     assert all("Verdict: PASS" in log for log in run_job(kubectl, shipped("test-job.yaml"), "seatrial-test"))
+    # Not the checks of speed, which is chance where pods share two cores.
+    short = shipped("accept-job.yaml").replace("- accept\n", "- accept\n            - --only=reach,patterns,ddp\n")
+    assert "All 2 hosts pass" in run_job(kubectl, short, "seatrial-accept")[0]
 
 
 def test_a_claim_lets_the_next_job_resume(kubectl, node):

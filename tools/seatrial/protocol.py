@@ -67,6 +67,8 @@ class JobContext(msgspec.Struct, frozen=True, omit_defaults=True, rename=variabl
     gpus_per_node: _Count | None = None
     supervisor: str | None = None
     """For the keeper alone: a token, a port and the launcher's addresses."""
+    agent_token: str | None = None
+    """With which an agent of the acceptance proves itself to the launcher."""
     status_file: str | None = None
     """Where the rank appends its events."""
     host: str | None = None

@@ -21,6 +21,7 @@ from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.launch.session import Session
 from seatrial.protocol import Kind
+from seatrial.results.findings import judged
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, Result
 from seatrial.spec.floors import Floors
 
@@ -41,10 +42,8 @@ class Request:
 
     def require_enough_time(self, session: Session) -> None:
         placement = session.placement
-        hosts, on_cpu = (
-            placement.world_size // placement.per_node,
-            self.device == "cpu" or not session.survey.accelerators,
-        )
+        hosts = placement.world_size // placement.per_node
+        on_cpu = self.device == "cpu" or not session.survey.accelerators
         fleet = plan.Fleet(hosts, placement.per_node, on_cpu, placement.per_node if on_cpu else 1)
         if self.budget < (least := plan.shortest_budget(fleet)):
             raise UsageError(
@@ -101,11 +100,11 @@ class Acceptance:
         examination.gather()  # While the agents import torch.
         deployment.excuse(examination.silent, "did not answer the survey")
         deployment.muster(request.budget / 2, result)
-        stacks, _ = trial.alone(AskTorch(), 10, [Seat(host) for host in trial.hosts])
+        stacks, mishaps = trial.alone(AskTorch(), 10, [Seat(host) for host in trial.hosts])
         for seat, stack in stacks.items():
             examination.add_stack(seat.host, stack)
         self._keep([_of_survey(check, len(examination.facts)) for check in examination.checks()])
-        self._keep(deployment.losses("launch"))
+        self._keep(deployment.losses("launch") + [judged("torch", mishaps, "")] * bool(mishaps))
         result.topology["hosts"] = deployment.roster.names
         result.summary["inventory"] = inventory_of(examination.facts, trial.stations)
         if not trial.hosts:

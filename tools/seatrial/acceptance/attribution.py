@@ -18,38 +18,41 @@ def attribute(
     *,
     is_outage: bool,
     switches: Mapping[str, str],
+    needs_load: bool = False,
 ) -> list[Finding]:
     """`bad` has what was measured. Load can make many links slow at once, but cuts none of them."""
     ends = collections.Counter(host for pair in bad for host in pair)
     if not ends:
         return []
     (busiest, count), measured = ends.most_common(1)[0], next(iter(bad.values()))
-    if 1 < count == len(bad):
+    pieces = _pieces(ends, good)
+    has_sound_links = any(len(piece) > 1 for piece in pieces)
+    if 1 < count == len(bad) and not needs_load:
         others = [host for host in ends if host != busiest]
         action = "Check its NIC, its cable and its switch port."
         return [
             Finding(Component.NIC, f"{busiest}, with {some(others)}", measured, expected, action, [busiest], others[:2])
         ]
-    pieces = _pieces(ends, good)
-    if count == 1 and (is_outage or len(bad) == 1):
-        # Two hosts alone have no third to tell which end is slow.
-        can_name = is_outage or any(len(piece) > 1 for piece in pieces)
+    if count == 1 and (is_outage or len(bad) == 1) and not needs_load:
+        can_name = is_outage or has_sound_links
         state = "is cut" if is_outage else "is slow or unsound"
-        action = "Check the route, the firewall and the switch ports between them." + (
-            "" if can_name else " Add a third host to tell which end is at fault."
-        )
+        action = "Check the route, the firewall and the switch ports between them."
+        action += "" if can_name else " Add a third host to tell which end is at fault."
         return [
             Finding(Component.LINK, f"the link {a} - {b} {state}", what, expected, action, [a, b] * can_name, [a, b])
             for (a, b), what in bad.items()
         ]
-    pairs = some((f"{one} - {other}" for one, other in bad), 4)
+    if not has_sound_links:
+        action = "No two hosts work together, so look at what they share: the switches, the firewall and the settings."
+        return [Finding(Component.FLEET, "every path", measured, expected, action, [], list(ends)[:4])]
     side = min(pieces, key=len)
-    known = sorted({switches[host] for host in side if host in switches})
-    subject = f"the path that {pairs} share"
+    subject = "the path that is shared by " + some((f"{one} - {other}" for one, other in bad), 4)
     if len(pieces) > 1 and len(side) > 1:
+        known = sorted({switches[host] for host in side if host in switches})
         subject = f"the uplink of {some(side)}" + (f" (switch {some(known)})" if known else "")
     action = "Each of these hosts works with its neighbours. Check the uplinks between their switches."
-    return [Finding(Component.SWITCH_GROUP, subject, measured, expected, action, [], list(ends)[:8])]
+    involved = list(dict.fromkeys(host for pair in bad for host in pair))
+    return [Finding(Component.SWITCH_GROUP, subject, measured, expected, action, [], involved[:64])]
 
 
 def _pieces(hosts: Iterable[str], good: Iterable[HostPair]) -> list[list[str]]:

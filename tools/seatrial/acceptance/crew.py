@@ -13,13 +13,13 @@ import msgspec
 from seatrial.acceptance import orders
 from seatrial.acceptance.orders import Answer, Order, Seat
 from seatrial.acceptance.roster import Roster
-from seatrial.base.console import some
+from seatrial.base.console import some, tell
 from seatrial.base.errors import Failure
 from seatrial.launch.blame import Rank, blame
 from seatrial.protocol import Kind
 
 Seats = tuple[Seat, ...]
-_LAST_WORDS_SECONDS = 3.0
+_LAST_WORDS_SECONDS, _SECONDS_BETWEEN_REMARKS = 3.0, 60
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,15 @@ class LiveCrew:
 
     def run(self, work: Sequence[tuple[Seats, Order[Answer]]], limit: float) -> list[Outcome[Answer]]:
         outcomes = self._run_once(work, limit)
-        lost = set(self.lost)
-        self._roster.muster(limit + self._patience)
-        if not (back := lost - set(self.lost)):
+        if not (restarted := self._roster.muster(limit + self._patience)):
             return outcomes
-        again = [pair for pair in work if any(seat.host in back for seat in pair[0])]
+        for seats in {seats for seat, seats in self._group_of.items() if seat.host in restarted}:
+            self._dissolve(seats)
+        again = [
+            (seats, order)
+            for (seats, order), outcome in zip(work, outcomes, strict=True)
+            if outcome.failure and any(seat.host in restarted for seat in seats)
+        ]
         repeated = {outcome.seats: outcome for outcome in self._run_once(again, limit)}
         return [repeated.get(outcome.seats, outcome) for outcome in outcomes]
 
@@ -107,8 +111,11 @@ class LiveCrew:
                     self._dissolve(self._group_of[seat])
         for seats, order in work:
             self._assign(seats, order)
-        deadline, waiting = self.now() + limit, groups
-        while waiting and self.now() < deadline:
+        began, waiting, remarks = self.now(), groups, 0
+        while waiting and (elapsed := self.now() - began) < limit:
+            if elapsed > (remarks + 1) * _SECONDS_BETWEEN_REMARKS:
+                remarks += 1
+                tell(f"  {len(waiting)} of {len(groups)} are still at it, after {elapsed:.0f} s")
             for seat, done in self._roster.listen():
                 if done.number == self._assignments and (group := running.get(seat)):
                     group.reports.setdefault(seat, done)

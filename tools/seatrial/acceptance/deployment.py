@@ -5,6 +5,7 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -16,7 +17,6 @@ from seatrial.acceptance.roster import Roster
 from seatrial.acceptance.stations import Describe
 from seatrial.acceptance.trial import Procedure, Trial
 from seatrial.base.console import some
-from seatrial.base.errors import Failure
 from seatrial.launch.session import Session
 from seatrial.protocol import Kind
 from seatrial.results.findings import Component, Finding, judged
@@ -46,6 +46,10 @@ class Deployment:
         self.trial.case_flags = (f"--device={self.device}", f"--timeout={self.patience}")
         self.roster.open()
         return self
+
+    def __exit__(self, *_: object) -> None:
+        self.roster.close(*self.outcome)
+        self._files.close()
 
     def muster(self, limit: float, result: Result) -> None:
         """Waits for the agents, and learns their devices."""
@@ -84,20 +88,15 @@ class Deployment:
         for host in hosts:
             self.roster.lose(host, why)
 
-    def __exit__(self, *_: object) -> None:
-        self.roster.close(*self.outcome)
-        self._files.close()
-
     def line(self) -> str:
         return str(self.session.line(self.roster.task(self.session.placement.hosts)))
 
     def follow(self) -> int:
         """On a node that does not lead: lend it to node 0's launcher, whose verdict ends it."""
-        task = self._roster(sys.stderr).task(self.session.placement.hosts)
-        launch = self.session.start(task)
-        while not launch.done():
-            if task.cancelled.wait(0.1) or self.session.signalled:
-                raise self.session.signalled or Failure("cancelled")
+        launch = self.session.start(self._roster(sys.stderr).task(self.session.placement.hosts))
+        while not futures.wait([launch], 0.1).done:
+            if stop := self.session.signalled:
+                raise stop
         failure = launch.result().failure
         if failure and failure.kind is not Kind.EXIT:
             raise failure

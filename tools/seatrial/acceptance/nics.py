@@ -29,21 +29,17 @@ def check_nics(trial: Trial) -> Check:
 def judge_nics(before: dict[str, Station], after: dict[str, Station]) -> list[Finding]:
     """Only growth counts: a total may date from the day the cable was plugged in."""
     findings = []
-    rates: dict[frozenset[str], collections.Counter[float]] = collections.defaultdict(collections.Counter)
+    rates: dict[str, collections.Counter[float]] = collections.defaultdict(collections.Counter)
     for station in after.values():
-        rates[_models(station)][station.line_rate or 0] += 1
+        rates[station.network_kind][station.line_rate or 0] += 1
     for host, station in after.items():
         earlier = {nic.name: nic.errors for nic in before[host].nics}
         for nic in station.nics:
             counts = {name: count - earlier.get(nic.name, {}).get(name, count) for name, count in nic.errors.items()}
             if grown := ", ".join(f"{name} grew by {count}" for name, count in counts.items() if count > 0):
                 findings.append(Finding(Component.NIC, f"{nic.name} on {host}", grown, "no growth", _ACTION, [host]))
-        usual, _ = max(rates[_models(station)].items(), key=lambda entry: (entry[1], entry[0]))
+        usual, _ = max(rates[station.network_kind].items(), key=lambda entry: (entry[1], entry[0]))
         if station.line_rate and station.line_rate < usual:
             measured, expected = f"its NICs declare {8 * station.line_rate:g} Gb/s", f"its peers' {8 * usual:g}"
             findings.append(Finding(Component.NIC, host, measured, expected, _ACTION, [host]))
     return findings
-
-
-def _models(station: Station) -> frozenset[str]:
-    return frozenset(nic.model for nic in station.nics)

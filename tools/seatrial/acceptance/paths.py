@@ -90,7 +90,7 @@ class Yardstick:
     def __init__(self, trial: Trial, meetings: Iterable[Meeting]) -> None:
         self._trial = trial
         self.most_loss = _QUICK_LOSS if trial.plan.is_quick else _LOSS
-        self._kinds = {seat: _kind(station) for seat, station in trial.stations.items()}
+        self._kinds = {seat: station.network_kind for seat, station in trial.stations.items()}
         self._host_rates: dict[str, float] = collections.defaultdict(float)
         for seat, station in trial.stations.items():
             self._host_rates[self._kinds[seat]] = max(self._host_rates[self._kinds[seat]], station.line_rate or 0.0)
@@ -181,8 +181,3 @@ def uses_rdma(station: Station) -> bool:
 
 def floor_of(station: Station, line_rate: float) -> float:
     return _SHARE_OVER_RDMA * line_rate if uses_rdma(station) else _SHARE_OVER_TCP * min(line_rate, ONE_STREAM)
-
-
-def _kind(station: Station) -> str:
-    """Not the declared rate: a port that has come up at half of it is a fault, and no other hardware."""
-    return ", ".join(sorted({nic.model for nic in station.nics} - {""})) or "NIC"

@@ -17,11 +17,9 @@ from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
 from seatrial.results.result import FAIL, Result
 
 
-def preflight(session: Session, device: str) -> None:
+def preflight(session: Session, budget: float, device: str) -> None:
     """Leaves the session placed on good hosts, or raises."""
-    wanted, budget = session.placement, session.options.preflight
-    if not budget:
-        return
+    wanted = session.placement
     everyone = [*wanted.hosts, *wanted.spares]
     session.placement = session.on(everyone)
     procedures = [each for each in PROCEDURES.values() if each.stage is Stage.PARTS or each.name == "collectives"]

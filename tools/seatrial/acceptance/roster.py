@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """The launcher's side of the agents: starts them, listens to them, and knows which hosts are still there."""
 
+import contextlib
 import hmac
 import math
 import os
@@ -23,7 +24,7 @@ from seatrial.launch.link import Link, own_addresses
 from seatrial.launch.placement import HERE, Placement
 from seatrial.launch.session import AT_ONCE, Session, Task
 from seatrial.launch.supervisor import allow_open_files
-from seatrial.protocol import Kind
+from seatrial.protocol import JobContext, Kind
 
 _SILENCE_SECONDS = 12.0
 _AMONG_PEERS = "-"  # Launchers that a platform started share no secret.
@@ -48,6 +49,7 @@ class Roster:
         self.names = [f"node {node}" for node in range(self._peers.nodes)] if self._peers else list(placement.hosts)
         self.lost: dict[str, str] = {}
         """Why, by host."""
+        self._lost_for_good: set[str] = set()
         self.addresses: dict[str, str] = {}
         self.agents: dict[Seat, Agent] = {}
         self._launches: dict[Future[Attempt], Task] = {}
@@ -73,9 +75,11 @@ class Roster:
         else:
             first = self.names.index(hosts[0])
             addresses = [LOOPBACK] if placement.is_local else own_addresses(session.survey.machine.hostname, hosts[-1])
-        words = (self._token, first, ",".join(self._probes), self._patience, self._port, *addresses)
+        words = (first, ",".join(self._probes), self._patience, self._port, *addresses)
         command = [session.survey.python, "-m", "seatrial.probes.agent", *map(str, words)]
-        return Task(command, placement, patience=self._patience, log=self._log)
+        return Task(
+            command, placement, patience=self._patience, context=JobContext(agent_token=self._token), log=self._log
+        )
 
     def open(self) -> None:
         """Start the agents. They import torch while the caller does something else."""
@@ -83,14 +87,15 @@ class Roster:
         alone = self._session.placement.is_local and not self._peers
         server = socket.create_server((LOOPBACK if alone else "", self._port), backlog=4096)
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, orders.SEGMENT_BYTES)
+        server.setblocking(False)
         self._selector.register(server, selectors.EVENT_READ)
         self._port, hosts = server.getsockname()[1], self._session.placement.hosts
         size = math.ceil(len(hosts) / AT_ONCE)
         for start in range(0, len(hosts), size):
             self._launch(hosts[start : start + size])
 
-    def muster(self, limit: float) -> None:
-        """Wait for every host's agents to be ready. A host that is absent, or not ready within `limit`, is lost."""
+    def muster(self, limit: float) -> set[str]:
+        """Wait for all agents to be ready, and lose the hosts that are not. Returns those that had to start again."""
         began = time.monotonic()
         first_joined = math.inf
         while waiting := [host for host in self.hosts if not all(a and a.port for a in self._agents_of(host))]:
@@ -100,11 +105,11 @@ class Roster:
             first_joined = min(first_joined, now) if self.agents else first_joined
             for host in waiting:
                 if now - first_joined > self._patience and not all(self._agents_of(host)):
-                    self.lose(host, f"did not start within {self._patience:g} s")
+                    self._miss(host, f"did not start within {self._patience:g} s")
                 elif now - began > limit:
                     self.lose(host, f"had not imported torch after {limit:.0f} s")
-        if self._relaunch_bystanders():
-            self.muster(limit)
+        restarted = self._relaunch_bystanders()
+        return {*restarted, *self.muster(limit)} if restarted else set()
 
     def listen(self) -> Iterator[tuple[Seat, orders.Done]]:
         """Handles what comes in within a moment, and yields the answers."""
@@ -113,8 +118,7 @@ class Roster:
         for key, _ in self._selector.select(0.05):
             if key.data is None:
                 assert isinstance(key.fileobj, socket.socket)
-                arrival = Agent(Link(key.fileobj.accept()[0], orders.FromAgent), time.monotonic())
-                self._selector.register(arrival.link, selectors.EVENT_READ, arrival)
+                self._accept_all(key.fileobj)
             elif key.data.link.socket.fileno() >= 0:
                 yield from self._hear(key.data)
         if time.monotonic() > self._next_round_of_checks:
@@ -122,6 +126,11 @@ class Roster:
             self._check_on_all()
 
     def lose(self, host: str, why: str) -> None:
+        """For a fault of its own."""
+        self._lost_for_good.add(host)
+        self._miss(host, why)
+
+    def _miss(self, host: str, why: str) -> None:
         self.lost.setdefault(host, why)
         for agent in filter(None, self._agents_of(host)):
             self._drop(agent)
@@ -140,23 +149,29 @@ class Roster:
             (key.data.link.socket if key.data else key.fileobj).close()  # type: ignore[union-attr]
         self._selector.close()
 
+    def _accept_all(self, server: socket.socket) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+            while True:
+                arrival = Agent(Link(server.accept()[0], orders.FromAgent), time.monotonic())
+                self._selector.register(arrival.link, selectors.EVENT_READ, arrival)
+
     def _launch(self, hosts: list[str]) -> None:
         task = self.task(hosts)
         self._launches[self._session.start(task)] = task
 
-    def _relaunch_bystanders(self) -> bool:
-        """A shared launch takes all its hosts with it, so each gets one more start, alone."""
-        ended = [
-            launch
-            for launch, task in self._launches.items()
-            if len(task.placement.hosts) > 1 and self.lost.keys() >= set(task.placement.hosts)
-        ]
-        for task in map(self._launches.pop, ended):
+    def _relaunch_bystanders(self) -> list[str]:
+        """A shared launch takes all its hosts with it, so each that may be innocent gets one more start, alone."""
+        shared = {launch: task for launch, task in self._launches.items() if len(task.placement.hosts) > 1}
+        restarted = []
+        for launch in [launch for launch, task in shared.items() if self.lost.keys() & task.placement.hosts]:
+            task = self._launches.pop(launch)
             task.cancelled.set()
-            for host in task.placement.hosts:
+            for host in (host for host in task.placement.hosts if host not in self._lost_for_good):
+                self._miss(host, "shared its launch")
                 del self.lost[host]
                 self._launch([host])
-        return bool(ended)
+                restarted.append(host)
+        return restarted
 
     def _agents_of(self, host: str) -> list[Agent | None]:
         return [self.agents.get(Seat(host, rank)) for rank in range(self.per_node)]
@@ -164,7 +179,7 @@ class Roster:
     def _hear(self, agent: Agent) -> Iterator[tuple[Seat, orders.Done]]:
         messages, agent.heard = agent.link.receive(), time.monotonic()
         if messages is None and agent.seat:
-            self.lose(agent.seat.host, "vanished: its process, its host or its network is gone")
+            self._miss(agent.seat.host, "vanished: its process, its host or its network is gone")
         elif messages is None:
             self._drop(agent)
         for message in messages or ():
@@ -214,4 +229,4 @@ class Roster:
             if failure and failure.kind is Kind.USAGE:
                 raise UsageError(failure.message)
             for host in self.names[:1] if self._peers else task.placement.hosts:
-                self.lose(host, f"did not run its agents ({failure.message if failure else 'they ended'})")
+                self._miss(host, f"did not run its agents ({failure.message if failure else 'they ended'})")

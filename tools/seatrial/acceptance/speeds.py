@@ -24,8 +24,7 @@ class Measure:
     floor: Callable[[Trial, Station], float | None] = lambda _trial, _station: None
     is_of_host: bool = False
     least_margin_on_cpu: float = 0.0
-    refines: str | None = None
-    """The measure that says the same of a part that is slow all the time."""
+    in_summary: bool = True
 
 
 Look = Mapping[Measure, Mapping[Seat, Sample]]
@@ -39,11 +38,9 @@ class Judgement:
     unjudged: list[str] = field(default_factory=list)
     in_doubt: bool = False
 
-    def checks(self, trial: Trial, name: str) -> list[Check]:
-        good = "median " + ", ".join(
-            f"{value:.3g} {measure.removeprefix('median ')}" for measure, value in self.medians.items()
-        )
-        check = judged(name, self.findings, good, trial.slowness, self.medians, self.charts)
+    def checks(self, trial: Trial, name: str, more_speeds: Mapping[str, float] | None = None) -> list[Check]:
+        good = "median " + ", ".join(f"{value:.3g} {measure}" for measure, value in self.medians.items())
+        check = judged(name, self.findings, good, trial.slowness, {**self.medians, **(more_speeds or {})}, self.charts)
         if trial.plan.is_quick or not self.unjudged:
             return [check]
         why = f"no floor is known for {'; '.join(self.unjudged)}, so only unlike speeds would show. --expect gives one"
@@ -85,7 +82,7 @@ def judge_looks(trial: Trial, looks: Sequence[Look]) -> Judgement:
             named.update(comparison.slow)
             label = measure.name if len(kinds) == 1 else f"{measure.name} of {kind}"
             judgement.charts[label] = chart_of(comparison.values, max(comparison.least, floor or 0))
-            if measure.refines is None:
+            if measure.in_summary:
                 judgement.medians[label] = statistics.median(comparison.values.values())
     judgement.unjudged = [kind for kind, known in has_floor.items() if not known]
     return judgement

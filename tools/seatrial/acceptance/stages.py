@@ -62,9 +62,12 @@ def _attempt(trial: Trial, procedure: Procedure) -> list[Check]:
             if failure.kind in (Kind.USAGE, Kind.INTERRUPTED):
                 raise
             if failure.kind is not Kind.LOST:  # That host has a finding of its own, and the others go on.
-                part, subject = (Component.HOST, some(failure.hosts)) if failure.hosts else (Component.FLEET, "the job")
+                # An error names whoever met it first. Only a run of several other hosts can show that it is theirs.
+                is_unprovable = failure.kind in (Kind.ERROR, Kind.PEER) and len(trial.hosts) == 2
+                hosts = [] if is_unprovable else failure.hosts
+                part, subject = (Component.HOST, some(hosts)) if hosts else (Component.FLEET, "the job")
                 cause = failure.message.partition("\n")[0].rstrip(".")
-                finding = Finding(part, subject, cause, "it to finish", "See ranks.log.", failure.hosts)
+                finding = Finding(part, subject, cause, "it to finish", "See ranks.log.", hosts)
                 return [judged(procedure.name, [finding], "")]
     return [Check(procedure.name, SKIP, "no host is left to run it on")]
 

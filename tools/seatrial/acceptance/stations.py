@@ -35,6 +35,12 @@ class Station(msgspec.Struct, frozen=True):
         return f"{self.name} ({self.instructions}, {self.threads} threads)" if self.on_cpu else self.name
 
     @property
+    def network_kind(self) -> str:
+        """Not the declared rate: a port that has come up at half of it is a fault, and no other hardware."""
+        models = ", ".join(sorted({nic.model for nic in self.nics} - {""})) or "of no known model"
+        return models if self.on_cpu else f"{models} beside {self.name}"
+
+    @property
     def line_rate(self) -> float | None:
         return sum(nic.line_rate or 0 for nic in self.nics) or None
 

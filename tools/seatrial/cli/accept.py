@@ -43,7 +43,9 @@ def main(words: list[str]) -> int:
     baseline, contract = read_baseline(args), read_floors(args.expect) if args.expect else Floors()
     session = Session(checking.with_hook_in_mind(LaunchOptions.of(args)))
     with checking.scratch_in_a_hook(args.output_dir) as stated:
-        folder = stated or unused_folder("accept", new_run_id(session.survey.scheduler.job_id))
+        # Each host of a job may check itself at the same time.
+        name = f"accept-{session.survey.machine.hostname}" if session.options.local else "accept"
+        folder = stated or unused_folder(name, new_run_id(session.survey.scheduler.job_id))
         request = Request(procedures, args.budget, folder, args.device, contract)
         request.require_enough_time(session)
         result = Result("accept", config=vars(args) | {"floors": contract.stated()})

@@ -4,10 +4,10 @@
 
 from pathlib import Path
 
-from seatrial.acceptance.preflight import preflight
 from seatrial.base.console import print_table, say
 from seatrial.base.files import write_atomically
-from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes, value_of
+from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes
+from seatrial.cli.launching import preflight_if_asked
 from seatrial.launch.benchmark import run_benchmarks, scaled_placements
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
@@ -41,7 +41,7 @@ def main(words: list[str]) -> int:
     if not args.dry_run:
         set_result_aside(folder)
     with session:
-        preflight(session, value_of("--device", case_flags) or "auto")
+        preflight_if_asked(session, case_flags)
         placements = scaled_placements(session, args.scale)
         result, stop_code = run_benchmarks(session, placements, args.model, case_flags, folder)
     if args.dry_run:

@@ -2,9 +2,9 @@
 # SPDX-License-Identifier: MIT-0
 """Run a command as every rank of a job: on a laptop, in a Slurm allocation or in a PBS job."""
 
-from seatrial.acceptance.preflight import preflight
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
+from seatrial.cli.launching import preflight_if_asked
 from seatrial.launch.job import launch
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
 from seatrial.launch.session import Session
@@ -18,5 +18,5 @@ def main(words: list[str]) -> int:
     if not command:
         raise UsageError("what should be launched? For example: seatrial launch python3 train.py")
     with Session(options) as session:
-        preflight(session, "auto")
+        preflight_if_asked(session)
         return launch(session, command)

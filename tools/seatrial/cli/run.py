@@ -5,10 +5,10 @@
 import subprocess
 import sys
 
-from seatrial.acceptance.preflight import preflight
 from seatrial.base.console import say
 from seatrial.base.errors import UsageError
-from seatrial.base.flags import Parser, value_of
+from seatrial.base.flags import Parser
+from seatrial.cli.launching import preflight_if_asked
 from seatrial.launch.job import launch
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
 from seatrial.launch.session import Session
@@ -31,5 +31,5 @@ def main(words: list[str]) -> int:
         say(parser.format_help())
         return subprocess.call([*command, "--help"])
     with Session(LaunchOptions.of(parser.parse(ours))) as session:
-        preflight(session, value_of("--device", command) or "auto")
+        preflight_if_asked(session, command)
         return launch(session, command, case.name)

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 SYS = Path("/sys")
+# Only counters that point at this port. Those of drops and timeouts also grow on a healthy one that is busy.
 _ETHERNET_ERRORS = ("statistics/rx_errors", "statistics/tx_errors", "statistics/rx_crc_errors", "carrier_changes")
-_RDMA_ERRORS = (
-    *(f"counters/{name}" for name in ("symbol_error", "link_downed", "link_error_recovery", "port_rcv_errors")),
-    "hw_counters/retrans_timeout_events",
+_RDMA_ERRORS = tuple(
+    f"counters/{name}" for name in ("symbol_error", "link_downed", "link_error_recovery", "port_rcv_errors")
 )
 
 

@@ -24,7 +24,7 @@ _FORWARDED = re.compile(
     r"(PATH|LD_LIBRARY_PATH|PYTHON\w+|(SEATRIAL|MASTER|OMP|NCCL|GLOO|FI|CCL|ZE|TORCH|PYTORCH|HF|MLFLOW|WANDB|AWS)_\w+"
     r"|PBS_JOBID|\w+_(proxy|PROXY))"
 )
-_SET_AT_START = tuple(map(variable, ("supervisor", "run_id", "attempt", "output_dir")))
+_SET_AT_START = tuple(map(variable, ("supervisor", "agent_token", "run_id", "attempt", "output_dir")))
 # Left over from an outer launcher, these would outrank what ours sets.
 _STALE = (*STANDARD_VARIABLES, "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 

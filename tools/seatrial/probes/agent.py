@@ -24,6 +24,7 @@ from seatrial.base.status import announce
 from seatrial.cluster import cpus, network
 from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import detect_ranks
+from seatrial.cluster.variables import job_context
 from seatrial.launch.keeper import PASSED_SIGNALS
 from seatrial.launch.link import Link
 from seatrial.protocol import Heartbeat, Kind
@@ -126,7 +127,7 @@ def _connect(port: int, seconds: float, addresses: list[str]) -> socket.socket:
     raise Failure(f"{host} cannot reach the launcher at {addresses[-1]}:{port}", kind=Kind.LOST, hosts=[host])
 
 
-def main(token: str, first_node: str, probes: str, seconds: str, port: str, *addresses: str) -> int:
+def main(first_node: str, probes: str, seconds: str, port: str, *addresses: str) -> int:
     for number in PASSED_SIGNALS:  # The launcher gets them too. Dying of one would look like a lost host.
         signal.signal(number, signal.SIG_IGN)
     ranks = detect_ranks(os.environ)
@@ -137,7 +138,7 @@ def main(token: str, first_node: str, probes: str, seconds: str, port: str, *add
     os.environ.setdefault("OMP_NUM_THREADS", str(min(share, len(cpus.cores(cpus.affinity())))))
     launcher: Link[orders.ToAgent] = Link(_connect(int(port), float(seconds), list(addresses)), orders.ToAgent)
     node = int(first_node) + ranks.rank // ranks.local_size
-    launcher.send(orders.Joined(token, node, ranks.local_rank, host_name()))
+    launcher.send(orders.Joined(job_context(os.environ).agent_token or "", node, ranks.local_rank, host_name()))
     agent = Agent(launcher)
     try:
         dismissal = agent.serve([f"seatrial.probes.{name}" for name in probes.split(",") if name])

@@ -64,19 +64,27 @@ class Slice:
 
 
 def measure(bench: Bench, order: Load) -> Loaded:
-    slices = [*_products(bench), _operators(bench), _memory(bench)]
+    ordered = time.perf_counter()
+    burst, slices = _burst(bench), [*_products(bench), _operators(bench), _memory(bench)]
+    end = max(ordered + order.seconds, time.perf_counter() + order.seconds / 2)
     speeds: dict[str, list[float]] = {each.measure: [] for each in slices if each.measure}
-    cpu_time, whole, began = [], sum(each.share for each in slices), time.perf_counter()
+    cpu_time, whole = [], sum(each.share for each in slices)
     for window in range(order.windows):
         opened, used = time.perf_counter(), time.process_time()
-        seconds = (began + order.seconds - opened) / (order.windows - window)
+        seconds = (end - opened) / (order.windows - window)
         for each in slices:
             speed = each.run(bench, seconds * each.share / whole)
             if each.measure:
                 speeds[each.measure].append(speed)
         cpu_time.append((time.process_time() - used) / (time.perf_counter() - opened))
     works = {name: work.report() for each in slices for name, work in each.works.items()}
-    return Loaded(works, speeds | ({CPU_TIME: cpu_time} if bench.on_cpu else {}))
+    return Loaded(works, speeds | ({CPU_TIME: cpu_time} if bench.on_cpu else {}), burst)
+
+
+def _burst(bench: Bench) -> float:
+    size, dtype = (384, torch.float32) if bench.on_cpu else (8192, torch.bfloat16)
+    matrix = torch.randn(size, size, dtype=dtype, device=bench.world.device)
+    return 2 * size**3 / 1e12 / min(bench.time(lambda: matrix @ matrix) for _ in range(20))
 
 
 def _products(bench: Bench) -> Iterator[Slice]:

@@ -12,7 +12,8 @@ from seatrial.results.result import FAIL, PASS, WARN, Result
 _MOST_FINDINGS = 6
 _LONGEST_REASON = 200
 _HEADLINES = {
-    "median TFLOP/s": "{:.3g} TFLOP/s a rank",
+    "bf16 TFLOP/s": "bf16 {:.3g} TFLOP/s a rank",
+    "fp32 TFLOP/s": "fp32 {:.3g} TFLOP/s a rank",
     "median GB/s": "links {:.3g} GB/s",
     "busbw GB/s": "all-reduce {:.3g} GB/s",
     "tokens/s": "{:,.0f} tokens/s",

@@ -40,7 +40,9 @@ def run(trial: Trial) -> list[Check]:
     findings = trial.blame_together(wrong, outcome.seats, "what was loaded differs", "what was saved") if wrong else []
     if first.strangers and not findings:
         detail = f"{some(first.strangers)} cannot see rank 0's files in {trial.folder}, so no job can resume from there"
-        return [Check("checkpoint", WARN, detail, first.strangers, speeds)]
+        # If no other host sees them, the folder is local everywhere, or the odd one out is rank 0's.
+        named = first.strangers if len(first.strangers) < len(trial.hosts) - 1 else []
+        return [Check("checkpoint", WARN, detail, named, speeds)]
     if findings:
         return [judged("checkpoint", findings, "", speeds=speeds)]
     speeds["load GB/s"] = first.size / 1e9 / max(each.load_seconds or 0 for each in ranks)

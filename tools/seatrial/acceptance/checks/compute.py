@@ -4,6 +4,7 @@
 
 import collections
 import functools
+import statistics
 from collections.abc import Hashable, Sequence
 
 import msgspec
@@ -40,6 +41,8 @@ class Loaded(msgspec.Struct, frozen=True):
     works: dict[str, Work]
     speeds: dict[str, list[float]]
     """In each window."""
+    burst: float
+    """The best TFLOP/s of a few products. Stored baselines hold it, and no host is judged by it."""
 
 
 class Load(Order[Loaded], frozen=True):
@@ -54,6 +57,7 @@ def run(trial: Trial) -> list[Check]:
     order = Load(seconds, _QUICK_WINDOWS if trial.plan.is_quick else _WINDOWS)
     findings: dict[str, Finding] = {}
     verified: list[int] = []
+    bursts: list[float] = []
     failed: set[str] = set()
 
     def look() -> Look:
@@ -63,19 +67,16 @@ def run(trial: Trial) -> list[Check]:
         for finding in (*mishaps, *judge_values(trial, answers)):
             findings.setdefault(finding.subject, finding)
         verified.append(sum(work.calls for answer in answers.values() for work in answer.works.values()))
+        bursts.extend(answer.burst for answer in answers.values())
         return samples_of(answers, with_worst=not trial.plan.is_quick)
 
     judgement = look_until_sure(trial, look)
     values = judged(
         "compute", list(findings.values()), f"all {sum(verified):,} results of {len(trial.seats)} ranks are right"
     )
-    if judgement.medians:  # The name under which earlier results hold this speed.
-        main = "fp32 TFLOP/s" if trial.on_cpu else "bf16 TFLOP/s"
-        judgement.medians = {
-            "median TFLOP/s" if name == main else name: value for name, value in judgement.medians.items()
-        }
-        return [values, *judgement.checks(trial, "compute speed")]
-    return [values]
+    if not bursts:
+        return [values]
+    return [values, *judgement.checks(trial, "compute speed", {"median TFLOP/s": statistics.median(bursts)})]
 
 
 def judge_values(trial: Trial, answers: dict[Seat, Loaded]) -> list[Finding]:
@@ -137,7 +138,7 @@ def _measure(name: str, is_worst: bool) -> Measure:
         action,
         lambda trial, station: trial.floor(key, station) if key else None,
         least_margin_on_cpu=0.0 if name == CPU_TIME else _MARGIN_OF_A_CPUS_SPEED,
-        refines=name if is_worst else None,
+        in_summary=not is_worst,
     )
 
 

@@ -3,6 +3,7 @@
 """Every rank's path to other hosts: measure in rounds, confirm the suspects, and name the part at fault."""
 
 import collections
+import functools
 import statistics
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ from seatrial.results.result import FAIL, SKIP, Check
 
 _MOST_HOSTS_IN_A_TABLE = 64
 _PARTNERS_TO_CONFIRM = 2
+Evidence = list[tuple[Meeting, Symptom]]
 
 
 @dataclass
@@ -28,12 +30,12 @@ class Record:
     """All meetings so far, and what they say of each rank."""
 
     yardstick: Yardstick
-    meetings: list[tuple[Meeting, Symptom]] = field(default_factory=list)
-    of_seat: dict[Seat, list[tuple[Meeting, Symptom]]] = field(default_factory=lambda: collections.defaultdict(list))
+    meetings: Evidence = field(default_factory=list)
+    of_seat: dict[Seat, Evidence] = field(default_factory=lambda: collections.defaultdict(list))
     trusted: set[Seat] = field(default_factory=set)
     """A rank that was sound with one partner has a sound NIC."""
 
-    def add(self, meetings: list[Meeting]) -> list[tuple[Meeting, Symptom]]:
+    def add(self, meetings: list[Meeting]) -> Evidence:
         new = [(meeting, self.yardstick.symptom(meeting)) for meeting in meetings]
         self.meetings += new
         for meeting, symptom in new:
@@ -45,7 +47,7 @@ class Record:
     def suspects(self) -> list[Seat]:
         return [seat for seat in self.of_seat if seat not in self.trusted]
 
-    def proof_against(self, seat: Seat) -> list[tuple[Meeting, Symptom]]:
+    def proof_against(self, seat: Seat) -> Evidence:
         """Its bad meetings with trusted partners, if they are at least two, and the greater part."""
         witnessed = [entry for entry in self.of_seat[seat] if entry[0].partner_of(seat) in self.trusted]
         bad = [entry for entry in witnessed if entry[1] > Symptom.DOUBTFUL]
@@ -77,7 +79,7 @@ def run(trial: Trial) -> list[Check]:
     return [_check(record, hosts, findings, status), *_unjudged(trial, record.yardstick), check_nics(trial)]
 
 
-def _confirm_suspects(trial: Trial, record: Record, hosts: list[str]) -> dict[Seat, list[tuple[Meeting, Symptom]]]:
+def _confirm_suspects(trial: Trial, record: Record, hosts: list[str]) -> dict[Seat, Evidence]:
     place, seen_again = {host: number for number, host in enumerate(hosts)}, set[Seat]()
     for _ in range(CONFIRMING_ROUNDS):
         waiting = [seat for seat in record.suspects() if seat not in seen_again or not record.proof_against(seat)]
@@ -89,22 +91,24 @@ def _confirm_suspects(trial: Trial, record: Record, hosts: list[str]) -> dict[Se
     return {seat: proof for seat in record.suspects() if (proof := record.proof_against(seat))}
 
 
-def _repeat_the_rest(
-    trial: Trial, record: Record, guilty: dict[Seat, list[tuple[Meeting, Symptom]]]
-) -> tuple[list[tuple[Meeting, Symptom]], list[tuple[Meeting, Symptom]]]:
+def _repeat_the_rest(trial: Trial, record: Record, guilty: dict[Seat, Evidence]) -> tuple[Evidence, Evidence]:
     """The bad meetings that no guilty rank explains: those that are bad again, and those that corrupted data once."""
     unexplained = [
         (meeting, symptom)
         for meeting, symptom in record.meetings
         if symptom > Symptom.DOUBTFUL and guilty.keys().isdisjoint(meeting.seats)
     ]
-    pairs = dict.fromkeys(meeting.seats for meeting, _ in unexplained)
-    repeated = [entry for each in packed(pairs, CONFIRMING_ROUNDS) for entry in record.add(meet(trial, each))]
-    lasting = [entry for entry in repeated if entry[1] > Symptom.DOUBTFUL]
+    lasting = _bad_again(trial, record, unexplained)
     return lasting, [] if lasting else [entry for entry in unexplained if entry[1] is Symptom.CORRUPT]
 
 
-def _of_guilty(trial: Trial, record: Record, guilty: dict[Seat, list[tuple[Meeting, Symptom]]]) -> list[Finding]:
+def _bad_again(trial: Trial, record: Record, bad: Evidence) -> Evidence:
+    pairs = dict.fromkeys(meeting.seats for meeting, _ in bad)
+    repeated = [entry for each in packed(pairs, CONFIRMING_ROUNDS) for entry in record.add(meet(trial, each))]
+    return [entry for entry in repeated if entry[1] > Symptom.DOUBTFUL]
+
+
+def _of_guilty(trial: Trial, record: Record, guilty: dict[Seat, Evidence]) -> list[Finding]:
     by_host = collections.defaultdict(list)
     for seat in guilty:
         by_host[seat.host].append(seat)
@@ -119,7 +123,7 @@ def _of_guilty(trial: Trial, record: Record, guilty: dict[Seat, list[tuple[Meeti
     return findings
 
 
-def _of_paths(trial: Trial, record: Record, lasting: list[tuple[Meeting, Symptom]]) -> list[Finding]:
+def _of_paths(trial: Trial, record: Record, lasting: Evidence) -> list[Finding]:
     if not lasting:
         return []
     gravest_first = sorted(lasting, key=lambda entry: -entry[1])
@@ -127,16 +131,22 @@ def _of_paths(trial: Trial, record: Record, lasting: list[tuple[Meeting, Symptom
     for meeting, _ in gravest_first:
         bad.setdefault(meeting.hosts, record.yardstick.evidence(meeting)[0])
     good = {meeting.hosts for meeting, symptom in record.meetings if symptom is Symptom.NONE} - bad.keys()
-    return attribute(
+    judge = functools.partial(
+        attribute,
         bad,
         good,
         record.yardstick.evidence(gravest_first[0][0])[1],
         is_outage=all(symptom is Symptom.BROKEN for _, symptom in lasting),
         switches={seat.host: station.switch for seat, station in trial.stations.items() if station.switch},
     )
+    findings = judge()
+    # Another pair's load may have been the cause. Before hosts are named, their links must be bad by themselves.
+    if any(each.hosts for each in findings) and gravest_first[0][1] < Symptom.CORRUPT:
+        return judge(needs_load=not _bad_again(trial, record, lasting))
+    return findings
 
 
-def _of_passing_corruption(record: Record, passing: list[tuple[Meeting, Symptom]]) -> list[Finding]:
+def _of_passing_corruption(record: Record, passing: Evidence) -> list[Finding]:
     action = "It did not come again, so neither end is named. Repeat this with a longer budget."
     return [
         Finding(

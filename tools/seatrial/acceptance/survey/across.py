@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from seatrial.acceptance.survey.facts import Facts
 from seatrial.base.console import some
+from seatrial.cluster.machine import short_name
 from seatrial.cluster.network import is_loopback
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
 
@@ -15,20 +16,24 @@ TOPICS = ("names", "port", "same software", "shared folder", "clocks")
 _SKEW_WARNING, _SKEW_FAILURE = 2.0, 60.0
 
 
-def judge_across(facts: dict[str, Facts], port: int, *, sharing_expected: bool = True) -> list[Check]:
+def judge_across(
+    facts: dict[str, Facts], port: int, *, sharing_expected: bool = True, launched_from: str = ""
+) -> list[Check]:
     """The first host is the one that the others tried to reach."""
     return [
         _names(facts),
         _port(facts, port),
         _sameness(facts),
-        _shared_folder(facts, sharing_expected),
+        _shared_folder(facts, sharing_expected, launched_from),
         _clocks(facts),
     ]
 
 
 def _names(facts: dict[str, Facts]) -> Check:
+    # A name that not even its own host knows is that host's fault, whoever else looks it up.
+    unknown = {host for host, own in facts.items() if own.get("addresses", {}).get(host, "") is None}
     wrong = [
-        (host, f"{host} maps {name} to {address or 'nothing'}")
+        (name if name in unknown else host, f"{host} maps {name} to {address or 'nothing'}")
         for host, own in facts.items()
         for name, address in own.get("addresses", {}).items()
         if address is None or is_loopback(address)
@@ -65,20 +70,18 @@ def _sameness(facts: dict[str, Facts]) -> Check:
         "device count": lambda own: len(own["stack"].get("devices", ())),
         "driver": lambda own: (own["gpu_health"] or {}).get("driver"),
     }
-    odd = []
+    odd, guilty = [], []
     facts = {host: own for host, own in facts.items() if own["stack"]} or facts
     for trait, read in traits.items():
-        usual = collections.Counter(map(read, facts.values())).most_common(1)[0][0]
-        odd += [
-            (host, f"{host} has {trait} {read(own)}, not {usual}") for host, own in facts.items() if read(own) != usual
-        ]
-    detail = (
-        f"{some(text for _, text in odd)}. Make the hosts alike." if odd else f"the same {', '.join(traits)} everywhere"
-    )
-    return Check.of("same software", not odd, detail, (host for host, _ in odd))
+        usual, count = collections.Counter(map(read, facts.values())).most_common(1)[0]
+        differing = [host for host, own in facts.items() if read(own) != usual]
+        odd += [f"{host} has {trait} {read(facts[host])}, not {usual}" for host in differing]
+        guilty += differing if 2 * count > len(facts) else []
+    detail = f"{some(odd)}. Make the hosts alike." if odd else f"the same {', '.join(traits)} everywhere"
+    return Check.of("same software", not odd, detail, guilty)
 
 
-def _shared_folder(facts: dict[str, Facts], expected: bool) -> Check:
+def _shared_folder(facts: dict[str, Facts], expected: bool, launched_from: str) -> Check:
     blind = [host for host, own in facts.items() if not own["sees_marker"]]
     if not blind:
         return Check("shared folder", PASS, "every host sees a new file in the working folder")
@@ -86,7 +89,9 @@ def _shared_folder(facts: dict[str, Facts], expected: bool) -> Check:
         f"{some(blind)} cannot see a new file in the working folder, so no job can resume from it. Run from a shared"
         " file system."
     )
-    return Check("shared folder", FAIL if expected else WARN, detail, blind)
+    # If only the host that made the file sees it, the odd one out may be that host.
+    is_witnessed = any(host not in blind and short_name(host) != short_name(launched_from) for host in facts)
+    return Check("shared folder", FAIL if expected else WARN, detail, blind if is_witnessed else [])
 
 
 def _clocks(facts: dict[str, Facts]) -> Check:

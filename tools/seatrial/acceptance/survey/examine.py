@@ -52,7 +52,10 @@ class Examination:
         survey, checks = self._session.survey, [*(judge_hosts(self.facts) if self.facts else ()), *self._checks]
         if len(self.facts) > 1 and self._port:
             return checks + across.judge_across(
-                self.facts, self._port, sharing_expected=not self._session.placement.peers
+                self.facts,
+                self._port,
+                sharing_expected=not self._session.placement.peers,
+                launched_from=survey.machine.hostname,
             )
         unasked = [topic for topic in across.TOPICS if all(check.name != topic for check in checks)]
         if self._session.options.local:
@@ -100,7 +103,11 @@ class Examination:
         self._port = master_port(session.survey.env, os.getpid())
         seconds = min(self._timeout, _MEETING_SECONDS + len(hosts) / 50)
         words = ("meet", str(seconds), hosts[0], str(self._port), str(len(hosts) - 1))
-        meeting = _answers(session.run(self._task(session.on(hosts), seconds + self._timeout, words)))
+        attempt = session.run(self._task(session.on(hosts), seconds + self._timeout, words))
+        if hosts[0] not in (meeting := _answers(attempt)):  # Their silence says nothing about any one of them.
+            cause, self._port = attempt.failure.message if attempt.failure else "no answer", None
+            self._checks.append(Check("port", FAIL, f"each host starts a task alone, but not all together ({cause})"))
+            self._checks += [Check(topic, SKIP, "the hosts did not meet") for topic in across.TOPICS if topic != "port"]
         self.facts = {host: own | meeting.get(host, {}) for host, own in self.facts.items()}
 
     def _task(self, placement: Placement, seconds: float, words: tuple[str, ...]) -> Task:
