@@ -15,7 +15,7 @@ PYTEST := "$(BIN)/python" -m pytest
 INSTALL := tools/install
 SHELL_FILES = git ls-files -z '*.sh' '*.sbatch' '*.pbs' .ci/run 'tests/cluster/*-lab'
 
-.PHONY: demo test test-cluster test-release drill simulate bench lint render image
+.PHONY: demo test test-cluster test-release drill simulate gpu-proof bench lint render image
 
 demo: $(VENV)/.torch
 	"$(BIN)/seatrial" run ddp -n 2 --device cpu --dataset digits --checkpoint_path '{output_dir}/snapshot.pt'
@@ -36,6 +36,10 @@ drill: $(VENV)/.test
 
 simulate: $(VENV)/.test
 	"$(BIN)/python" -m tests.acceptance.simulate
+
+# It installs nothing: it takes the environment if there is one, and otherwise $(PYTHON) as it is.
+gpu-proof:
+	PYTHONPATH="$(CURDIR)/tools$${PYTHONPATH:+:$$PYTHONPATH}" "$(or $(wildcard $(BIN)/python),$(PYTHON))" -m tests.benchmarks.gpu_proof $(PROOF)
 
 bench: $(VENV)/.test
 	"$(BIN)/python" -m tests.benchmarks.run $(BENCH)

@@ -19,6 +19,7 @@ from seatrial.acceptance.checks import (
     training,
 )
 from seatrial.acceptance.crew import Outcome
+from seatrial.acceptance.health.record import Health, Watched
 from seatrial.acceptance.orders import Seat
 from seatrial.acceptance.plan import make_plan
 from seatrial.acceptance.rounds import Carried
@@ -99,9 +100,11 @@ class Fleet:
         order = work[0][1]
         new = [seats for seats, _ in work if any(self._group_of.get(seat) != seats for seat in (seats[0], seats[-1]))]
         self._group_of.update((seat, seats) for seats in new for seat in seats)
-        took = getattr(order, "seconds", None)
+        took = None if order.probe == "health" else getattr(order, "seconds", None)
         took = (
-            {"copies": 0.3, "station": 0.1, "fabric": 0.1}.get(order.probe, SMALL_CHECK) if took is None else took + 0.2
+            {"copies": 0.3, "station": 0.1, "fabric": 0.1, "health": 1}.get(order.probe, SMALL_CHECK)
+            if took is None
+            else took + 0.2
         )
         took += max((JOIN + JOIN_PER_RANK * len(seats) for seats in new), default=0)
         if self.dies and self.clock + took > self.dies[1]:
@@ -133,7 +136,12 @@ class Fleet:
         nics = [Nic(f"mlx5_{n}", "15b3:1021", 50.0, True, errors={"symbol_error": 7}) for n in range(self.per_node)]
         host = seats[0].host
         return Station(
-            "cuda", self.device_names.get(host, H100), pcie_rate=64.0, nics=nics, switch=f"s{self.switch(host):03}"
+            "cuda",
+            self.device_names.get(host, H100),
+            pcie_rate=64.0,
+            memory=80 << 30,
+            nics=nics,
+            switch=f"s{self.switch(host):03}",
         )
 
     def _load(self, seats, order):
@@ -174,11 +182,14 @@ class Fleet:
     def _reach(self, *_):
         return {}
 
+    def _health(self, *_):
+        return Watched(*[Health("NVML")] * 2)
+
     def _patterns(self, *_):
         return patterns.Covered(1 << 36, 0)
 
     def _fabric(self, *_):
-        return fabric.Transport("IB", False)
+        return fabric.Transport("IB", "InfiniBand")
 
     def _placement(self, *_):
         return placement.Placed([], 1e-6, 1e-6)

@@ -46,7 +46,7 @@ def on_hosts(count, *words, folders=None, code=0, on_each_host=""):
             env = {
                 name: str(value) for name, value in (shared | {"PET_NODE_RANK": node, "WREN": f"wren{node}"}).items()
             }
-            line = (*SEATRIAL, *words, "--device=cpu", "--cpu-bind=none", "--output_dir=out")
+            line = (*SEATRIAL, words[0], "--device=cpu", *words[1:], "--cpu-bind=none", "--output_dir=out")
             launchers.append(
                 stack.enter_context(background(*line, log=os.path.abspath(f"wren{node}.log"), env=env, cwd=home))
             )

@@ -135,12 +135,13 @@ def test_bus_bandwidth_factors_are_those_of_nccl_tests():
     assert [collectives.bus_factor(name, 8) for name in collectives.OPERATIONS] == [1.75, 0.875, 0.875, 1, 0.875, 1]
 
 
-def test_sockets_on_an_efa_instance_fail():
+def test_sockets_fail_where_there_is_a_fast_network():
     """The log lines are in NCCL's format; no NCCL runs here."""
     efa = transport_in("NCCL INFO NET/OFI Selected Provider is efa (found 4 nics)\nNCCL INFO Using network Libfabric\n")
     tcp = transport_in("NCCL INFO NET/OFI Selected provider is tcp, fabric is x\nNCCL INFO Using network Libfabric\n")
     sockets = transport_in("NCCL INFO NET/IB : No device found.\nNCCL INFO Using network Socket\n")
-    cases = ([(efa, True)] * 2, [(efa, True), (sockets, True)], [(tcp, True)] * 2, [(sockets, False)] * 2)
+    cases = ([(efa, "EFA")] * 2, [(efa, "EFA"), (sockets, "EFA")], [(tcp, "EFA")] * 2, [(sockets, None)] * 2)
+    cases += tuple([(sockets, network)] * 2 for network in ("InfiniBand", "RoCE", "Slingshot"))
     checks = [
         fabric.judge_transport({Seat(host): fabric.Transport(*each) for host, each in zip("ab", case, strict=True)})
         for case in cases
@@ -148,9 +149,13 @@ def test_sockets_on_an_efa_instance_fail():
     assert [(check.status, check.hosts) for check in checks] == [
         ("PASS", []),
         ("FAIL", ["b"]),
-        ("FAIL", ["a", "b"]),
+        ("FAIL", []),
         ("PASS", []),
+        *[("FAIL", [])] * 3,
     ]
+    assert (
+        fabric.judge_transport({Seat("a", rank): fabric.Transport(sockets, "EFA") for rank in (0, 1)}).status == "SKIP"
+    )
 
 
 def test_one_flipped_bit_loses_the_vote_among_like_devices():

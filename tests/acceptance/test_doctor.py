@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""The vendors' tools are stand-ins here. The cluster tests plant real faults on real hosts."""
+"""The cluster tests plant real faults on real hosts."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,6 @@ import pytest
 from seatrial.acceptance.survey.across import judge_across
 from seatrial.acceptance.survey.facts import collect
 from seatrial.acceptance.survey.findings import judge_hosts
-from seatrial.acceptance.survey.gpu_health import gpu_health
 from tests.support import script, seatrial, stand_ins
 
 GIB = 1 << 30
@@ -32,6 +31,7 @@ def healthy():
             "efa_devices": 0,
             "rdma_devices": 0,
             "gpu_health": None,
+            "fast_ports": [],
             "allocated_gpus": None,
         }
     )
@@ -104,40 +104,14 @@ def test_nobody_is_named_where_the_evidence_points_both_ways(healthy):
     assert alarms(judge_across({"a": unknown, "b": unknown, "c": met}, 1)) == [("names", "FAIL", ["b"])]
 
 
-@pytest.mark.parametrize(
-    ("tool", "body", "expected"),
-    [
-        ("nvidia_smi", "[[ $1 == nvlink ]] || echo '0, 580.1, [N/A], Not Active, Not Active, Not Active'", []),
-        (
-            "nvidia_smi",
-            r"[[ $1 == nvlink ]] && printf 'GPU 0: A\n Link 0: 25 GB/s\nGPU 1: A\n Link 0: 25 GB/s\n Link 1:"
-            r" <inactive>\n' && exit;"
-            r"printf '0, 580.1, 3, Not Active, Not Active, Not Active\n1, 580.1, 0, Not Active, Active, Not Active\n'",
-            ["FAIL GPU 0 has 3 uncorrected", "WARN GPU 1 is throttled", "WARN GPU 1 has the inactive NVLinks 1"],
-        ),
-        (
-            "nvidia_smi",
-            "echo 'NVIDIA-SMI has failed'; exit 9",
-            ["WARN nvidia-smi gave no usable answer (NVIDIA-SMI has failed)"],
-        ),
-        (
-            "amd_smi",
-            """echo '{"gpu_data": [{"gpu": 2, "ecc": {"total_uncorrectable_count": 1}}]}'""",
-            ["FAIL GPU 2 has 1"],
-        ),
-        (
-            "xpu_smi",
-            """echo '{"device_list": [{"device_id": 1, "memory_health": {"status": "Critical"}}]}'""",
-            ["FAIL GPU 1 has memory_health"],
-        ),
-    ],
-)
-def test_gpu_health(monkeypatch, tool, body, expected):
-    stand_ins(**{tool: body})
-    Path("stand-ins/bash").symlink_to("/bin/bash")
-    monkeypatch.setenv("PATH", str(Path("stand-ins").resolve()))
-    found = [" ".join(problem) for problem in gpu_health(60)["problems"]]
-    assert len(found) == len(expected) and all(map(str.startswith, found, expected)), found
+def test_nccl_settings_are_read_from_its_files_too_and_compared(healthy, monkeypatch):
+    monkeypatch.setenv("NCCL_CONF_FILE", str(script("nccl.conf", "# NCCL_PROTO=LL\nNCCL_ALGO=Tree\nNCCL_HOSTID=c\n")))
+    met = healthy | {"clock_offset": 0.0}
+    odd = met | {"nccl_settings": collect(__file__, 120, with_torch=False)["nccl_settings"]}
+    checks = judge_across({"a": met, "b": met, "c": odd}, 1)
+    assert (
+        alarms(checks) == [("NCCL settings", "WARN", ["c"])] and "c has NCCL_ALGO=Tree, not unset" in checks[3].detail
+    )
 
 
 def test_the_doctor_works_where_torch_does_not_and_says_what_it_could_not_check():

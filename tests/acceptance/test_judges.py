@@ -100,7 +100,7 @@ def test_a_host_that_dies_leaves_the_others_a_verdict_and_a_spent_budget_is_no_p
     for moment in range(50, 400, 35):
         fleet = Fleet(5, dies=("n0002", moment))
         result = fleet.accept()
-        assert not result.suspects() and result.checks[-2].name == "checkpoint" and result.verdict == "PASS", moment
+        assert not result.suspects() and result.checks[-3].name == "checkpoint" and result.verdict == "PASS", moment
     result = Fleet(64).accept(budget=120)
     assert found(result) == {"budget": [("fleet", [])]} and "checkpoint" in [each.name for each in result.not_judged()]
 

@@ -85,8 +85,8 @@ def ddp():
 
 
 def fsdp(bf16=0):
-    summary = result_of(ours("fsdp", *LLAMA, f"--bf16={bf16}", f"--max_steps={STEPS}"))["summary"]
-    stock, name = printed(*TORCHRUN, HERE / "stock_fsdp.py", bf16, STEPS), "bf16" if bf16 else "fp32"
+    folder, name = ours("fsdp", *LLAMA, f"--bf16={bf16}", f"--max_steps={STEPS}"), "bf16" if bf16 else "fp32"
+    summary, stock = result_of(folder)["summary"], printed(*TORCHRUN, HERE / "stock_fsdp.py", folder)
     yield f"FSDP tokens/s, {name}", summary["tokens_per_second"], stock["tokens_per_second"]
     yield f"FSDP peak MiB a rank, {name}", summary["peak_memory_bytes"] / 2**20, stock["peak_memory_bytes"] / 2**20
 

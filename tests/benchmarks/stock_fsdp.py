@@ -1,12 +1,18 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""The usual FSDP2 recipe: transformers' Llama under fully_shard, default AdamW and gradient clipping."""
+"""The usual FSDP2 recipe: transformers' Llama under fully_shard, default AdamW and gradient clipping.
+
+It takes the folder of a run of ours, and trains that model on that kind of device, with the same batch and precision.
+"""
 
 import json
+import os
 import resource
 import statistics
 import sys
 import time
+import types
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,27 +20,45 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
-bf16, steps = map(int, sys.argv[1:])
-dist.init_process_group("gloo")
-sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2}
-model = LlamaForCausalLM(LlamaConfig(vocab_size=32000, intermediate_size=1024, use_cache=False, **sizes))
-mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
+result = json.loads(Path(sys.argv[1], "result.json").read_text())
+ours, device = types.SimpleNamespace(**result["config"]), result["topology"]["device"]
+if device != "cpu":
+    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group(dist.get_default_backend_for_device(device))
+config = LlamaConfig(
+    vocab_size=ours.vocab_size,
+    hidden_size=ours.hidden_width,
+    intermediate_size=ours.intermediate_size,
+    num_hidden_layers=ours.num_layers,
+    num_attention_heads=ours.num_heads,
+    num_key_value_heads=ours.num_key_value_heads,
+    tie_word_embeddings=ours.tie_embeddings,
+    use_cache=False,
+)
+with torch.device(device):
+    model = LlamaForCausalLM(config)
+if ours.activation_checkpointing:
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+mesh = init_device_mesh(device, (dist.get_world_size(),))
+policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if ours.bf16 else MixedPrecisionPolicy()
 for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh, mp_policy=policy)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 seconds = []
-for _ in range(steps):
+for _ in range(ours.max_steps):
     began = time.perf_counter()
-    tokens = torch.randint(256, (4, 512))
-    model(input_ids=tokens, labels=tokens).loss.backward()
+    tokens = torch.randint(256, (ours.train_batch_size, ours.max_context_width)).to(device)
+    loss = model(input_ids=tokens, labels=tokens).loss
+    loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
+    loss.item()  # It waits for the device.
     seconds.append(time.perf_counter() - began)
 
-memory = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+memory = torch.tensor(resident if device == "cpu" else torch.accelerator.max_memory_allocated()).to(device)
 dist.all_reduce(memory, dist.ReduceOp.MAX)
 if dist.get_rank() == 0:
     speed = tokens.numel() * dist.get_world_size() / statistics.median(seconds[1:])

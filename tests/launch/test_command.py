@@ -71,9 +71,8 @@ def test_pbs_sites(site, host, expected):
 def test_slurm_sites(site, env, machine, ranks):
     found, line, env = plan(SLURM | env, machine)
     assert found == site
-    assert line.startswith(
-        f"srun --nodes=2 --ntasks={2 * ranks} --ntasks-per-node={ranks} --cpus-per-task={64 // ranks} --cpu-bind=cores"
-    )
+    binding = f"--cpus-per-task={64 // ranks}{' --distribution=block:block' * (ranks > 1)} --cpu-bind=cores"
+    assert line.startswith(f"srun --nodes=2 --ntasks={2 * ranks} --ntasks-per-node={ranks} {binding}")
     assert env.get("SEATRIAL_GPUS_PER_NODE", "1") == str(ranks)
     assert ("--auto-resume=1" in line) == (site == "hyperpod")
     assert ("FI_PROVIDER" in env) == bool(machine.efa_devices) and "FI_EFA_USE_DEVICE_RDMA" not in env

@@ -160,10 +160,11 @@ def test_blame_goes_to_the_cause_and_not_its_echo():
     echo = Rank(0, "a", True, 1.0, exit_code=1, failure=Failure("lost contact", kind="peer"))
     for culprit in (
         Rank(1, "b", True, exit_code=-9, heard=2),
-        Rank(1, "b", True, exit_code=5, heard=2),
         Rank(1, "b", True, lost="vanished"),
     ):
         assert blame([echo, culprit], []).hosts == ["b"]
+    own_error = blame([echo, Rank(1, "b", True, exit_code=5, heard=2)], [])
+    assert (own_error.origin, own_error.hosts) == ("b", [])
     assert blame([Rank(0, "a", True, lost="vanished"), Rank(1, "b")], []).hosts == ["b"]
     assert blame([echo, Rank(1, "b", True, exit_code=-15, ended_by_us=True)], ["c"]).hosts == ["c"]
 

@@ -40,7 +40,7 @@ def test_disjoint_hosts_run_at_once_each_under_its_own_limit(monkeypatch):
         with pytest.raises(ValueError, match="share a host"):
             session.run_all(tasks[:1] * 2)
     assert (fine.failure, fine.hosts) == (None, ["wren1", "wren2"])
-    assert (failed.failure.kind, failed.exit_code, failed.failure.hosts) == (Kind.EXIT, 5, ["wren3"])
+    assert (failed.failure.kind, failed.exit_code, failed.failure.origin) == (Kind.EXIT, 5, "wren3")
     assert late.failure.kind is Kind.HANG and "within 3 s" in late.failure.message
     assert [attempt.output for attempt in probes.values()] == ["wren1\n", "wren5\n"]
 

@@ -131,6 +131,7 @@ class Failed(_Message, frozen=True):
     hosts: list[str]
     step: int | None
     speaker: int | None
+    origin: str | None = None
 
 
 Event = FolderOpened | CanResumeAt | TrainingBegan | Stepped | Saved | VerdictWritten | Failed

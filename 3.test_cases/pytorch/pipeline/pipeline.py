@@ -20,6 +20,7 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape, layer
     schedules = list(pipeline.SCHEDULES) if args.schedule == "all" else [args.schedule]
     sizes = pipeline.fit_to_ranks(run, args, shape, schedules, may_deepen=not layers_were_stated)
     turns = pipeline.Turns(run, sizes.shape, schedules, args.max_steps)
+    torch.set_float32_matmul_precision("highest")  # Some images turn TF32 on, which the comparison would see.
     run.history.measure_mfu(torch.float32)
 
     for turn in turns:

@@ -105,6 +105,7 @@ class Acceptance:
             examination.add_stack(seat.host, stack)
         self._keep([_of_survey(check, len(examination.facts)) for check in examination.checks()])
         self._keep(deployment.losses("launch") + [judged("torch", mishaps, "")] * bool(mishaps))
+        self._keep(deployment.idle_accelerators())
         result.topology["hosts"] = deployment.roster.names
         result.summary["inventory"] = inventory_of(examination.facts, trial.stations)
         if not trial.hosts:

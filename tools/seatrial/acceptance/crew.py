@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Generic, Protocol
 
 import msgspec
@@ -60,10 +61,13 @@ class _Running:
 
 
 class LiveCrew:
-    def __init__(self, roster: Roster, device: str, patience: float) -> None:
+    def __init__(self, roster: Roster, device: str, patience: float, folder: Path) -> None:
         self.per_node = roster.per_node
         self.fault_for: Callable[[Seat], str | None] = lambda _seat: None
+        self.block = 0
+        """`Trial.block`, once the devices are known."""
         self._roster, self._device, self._patience = roster, device, patience
+        self._folder = str(folder)
         self._group_of: dict[Seat, Seats] = {}
         self._assignments = 0
 
@@ -128,13 +132,19 @@ class LiveCrew:
         address, port = self.contact(seats[0])
         for rank, seat in enumerate(seats):
             group = orders.Group(
-                self._assignments, rank, len(seats), seat.host, address, port, self._device, self._patience
+                self._assignments,
+                rank,
+                len(seats),
+                seat.host,
+                address,
+                port,
+                self._device,
+                self._patience,
+                self._folder,
             )
             self._group_of[seat] = seats
-            fault = self.fault_for(seat)
-            self._send(
-                seat, orders.Assignment(self._assignments, order.probe, encoded, group if is_new else None, fault)
-            )
+            new_group, fault = group if is_new else None, self.fault_for(seat)
+            self._send(seat, orders.Assignment(self._assignments, order.probe, encoded, new_group, self.block, fault))
 
     def _is_over(self, group: _Running) -> bool:
         if len(group.reports) == len(group.seats) or self.now() > group.failed_at + _LAST_WORDS_SECONDS:
@@ -160,6 +170,10 @@ class LiveCrew:
             if (done := reports.get(seat))
         ]
         if failure := blame(ranks, []):
+            # All ranks report the first failure, and only some can add what NCCL said of it.
+            told = (rank.failure.message for rank in ranks if rank.failure)
+            lead = failure.message.partition("\n")[0]
+            failure.message = max((failure.message, *(each for each in told if each.startswith(lead))), key=len)
             return Outcome(seats, failure=failure)
         return Outcome(seats, failure=Failure(f"it did not finish within {limit:.0f} s", kind=Kind.HANG), overdue=True)
 

@@ -17,6 +17,7 @@ from seatrial.acceptance.roster import Roster
 from seatrial.acceptance.stations import Describe
 from seatrial.acceptance.trial import Procedure, Trial
 from seatrial.base.console import some
+from seatrial.cluster.ranks import shared_devices
 from seatrial.launch.session import Session
 from seatrial.protocol import Kind
 from seatrial.results.findings import Component, Finding, judged
@@ -41,7 +42,7 @@ class Deployment:
     def __enter__(self) -> "Deployment":
         """Starts the agents, and returns at once."""
         self.roster = self._roster(self._files.enter_context((self.folder / "ranks.log").open("a")))
-        self.crew = LiveCrew(self.roster, self.device, self.patience)
+        self.crew = LiveCrew(self.roster, self.device, self.patience, self.folder)
         self.trial = Trial(self.crew, {}, QUICK, self.patience, folder=self.folder, session=self.session)
         self.trial.case_flags = (f"--device={self.device}", f"--timeout={self.patience}")
         self.roster.open()
@@ -64,8 +65,13 @@ class Deployment:
         on_cpu = [host for host in trial.hosts if trial.stations[Seat(host)].on_cpu]
         for host in on_cpu if len(on_cpu) < len(trial.hosts) else ():
             roster.lose(host, "has no accelerator that torch can use, while other hosts have")
+        if shared := shared_devices([(seat.host, trial.stations[seat].identity) for seat in trial.seats]):
+            if not shared.hosts:
+                raise shared
+            for host in shared.hosts:
+                roster.lose(host, "has fewer devices in sight than ranks, while other hosts have enough")
         if trial.hosts:
-            station = trial.any_station
+            station, self.crew.block = trial.any_station, trial.block
             sizes = {"world_size": len(trial.seats), "local_world_size": roster.per_node}
             result.versions, result.topology = station.versions, station.topology | sizes | {"hosts": trial.hosts}
 
@@ -81,6 +87,15 @@ class Deployment:
             action = "All fail alike, so check the install, and that the hosts can reach the launcher."
             findings = [Finding(Component.FLEET, some(lost), findings[0].measured, "them to take part", action)]
         return [judged(name, findings, "")] if lost else []
+
+    def idle_accelerators(self) -> list[Check]:
+        """A verdict on the CPUs must not pass for one on the GPUs."""
+        remarks = [remark for seat in self.trial.seats if (remark := self.trial.stations[seat].idle_accelerators)]
+        action = "Check the driver, and run 0.create-venv.sh --cuda. To test only the CPUs, pass --device cpu."
+        findings = [
+            Finding(Component.FLEET, "the install", remark, "the GPUs in use", action) for remark in remarks[:1]
+        ]
+        return [judged("accelerators", findings, "")] if findings else []
 
     def excuse(self, hosts: Sequence[str], why: str) -> None:
         """Go on without hosts that already have a finding."""

@@ -37,6 +37,7 @@ class Group(msgspec.Struct, frozen=True):
     port: int
     device: str
     timeout: float
+    folder: str
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -48,6 +49,7 @@ class Assignment(_Message, frozen=True):
     probe: str
     order: msgspec.Raw
     new_group: Group | None
+    block: int
     fault: str | None = None
 
 

@@ -22,7 +22,9 @@ def preflight(session: Session, budget: float, device: str) -> None:
     wanted = session.placement
     everyone = [*wanted.hosts, *wanted.spares]
     session.placement = session.on(everyone)
-    procedures = [each for each in PROCEDURES.values() if each.stage is Stage.PARTS or each.name == "collectives"]
+    procedures = [
+        each for each in PROCEDURES.values() if each.stage is Stage.PARTS or each.name in ("collectives", "health")
+    ]
     folder = unused_folder("preflight", new_run_id(session.survey.scheduler.job_id))
     request = Request(procedures, budget, folder, device)
     request.require_enough_time(session)

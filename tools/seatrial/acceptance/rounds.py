@@ -52,7 +52,7 @@ def meet(trial: Trial, pairs: Sequence[SeatPair]) -> list[Meeting]:
             elif outcome.failure.kind is Kind.LOST:
                 del meetings[pair]
             else:
-                meetings[pair].failure = outcome.failure.message.partition("\n")[0][:160]
+                meetings[pair].failure = outcome.failure.message.partition("\n")[0][:600]
         return answered
 
     for meeting, (one, other) in exchange(Stream(None), list(meetings)):

@@ -22,12 +22,12 @@ def run_stages(
         procedure = waiting[0]
         if procedure.stage is Stage.WHOLE:
             trial.left_out |= blamed
-        if not trial.hosts:
-            yield from (Check(each.name, SKIP, "no host is left to run it on") for each in waiting)
-            return
+        if not (trial.crew.hosts if procedure.stage is Stage.AFTERWARDS else trial.hosts):
+            yield Check(waiting.pop(0).name, SKIP, "no host is left to run it on")
+            continue
         begin(procedure.name)
         try:
-            checks = procedure.run(trial) if procedure.stage is Stage.PARTS else _run_whole(trial, procedure)
+            checks = _run_whole(trial, procedure) if procedure.stage is Stage.WHOLE else procedure.run(trial)
         except OutOfTime:
             # Never a pass: the fault may be in what did not run.
             names = some((each.name for each in waiting), 20)
@@ -63,8 +63,9 @@ def _attempt(trial: Trial, procedure: Procedure) -> list[Check]:
                 raise
             if failure.kind is not Kind.LOST:  # That host has a finding of its own, and the others go on.
                 # An error names whoever met it first. Only a run of several other hosts can show that it is theirs.
-                is_unprovable = failure.kind in (Kind.ERROR, Kind.PEER) and len(trial.hosts) == 2
-                hosts = [] if is_unprovable else failure.hosts
+                is_provable = len(trial.hosts) > 2
+                hosts = failure.hosts if is_provable or failure.kind is not Kind.PEER else []
+                hosts = hosts or ([failure.origin] if is_provable and failure.origin else [])
                 part, subject = (Component.HOST, some(hosts)) if hosts else (Component.FLEET, "the job")
                 cause = failure.message.partition("\n")[0].rstrip(".")
                 finding = Finding(part, subject, cause, "it to finish", "See ranks.log.", hosts)

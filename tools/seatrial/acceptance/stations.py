@@ -24,6 +24,9 @@ class Station(msgspec.Struct, frozen=True):
     switch: str | None = None
     versions: dict[str, Any] = {}
     topology: dict[str, Any] = {}
+    memory: int = 0
+    """Bytes, of the device."""
+    idle_accelerators: str | None = None
 
     @property
     def on_cpu(self) -> bool:

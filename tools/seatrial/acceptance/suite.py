@@ -81,7 +81,7 @@ class Suite:
         trial.contract, trial.inject = self._contract, str(self._fault) if self._fault else None
         tell(f"running {', '.join(each.name for each in deployment.procedures)} on {size} ranks")
         deployment.muster(_START_UP_IN_PATIENCES * deployment.patience, self._result)
-        self._keep(deployment.losses("launch"))
+        self._keep(deployment.losses("launch") + deployment.idle_accelerators())
         deployment.crew.fault_for = self._fault_for
         waiting = [each for each in deployment.procedures if each.stage is not Stage.LAUNCHES]
         while waiting and trial.hosts:

@@ -20,6 +20,7 @@ from seatrial.results.result import FAIL, WARN, Check
 from seatrial.spec.floors import Floors, published_floors
 
 _TIME_LIMIT_IN_PATIENCES = 5
+_LARGEST_BLOCK = 1 << 30
 _MARGIN_ON_ACCELERATOR, _MARGIN_ON_CPU, _QUICK_MARGIN_ON_ACCELERATOR, _QUICK_MARGIN_ON_CPU = 0.07, 0.12, 0.17, 0.7
 
 
@@ -32,6 +33,8 @@ class Stage(enum.Enum):
     """Measures hosts alone or in pairs, and confirms its own suspects."""
     WHOLE = enum.auto()
     """Runs on all the hosts that are not to blame so far."""
+    AFTERWARDS = enum.auto()
+    """Asks every host what the load has done to it."""
     LAUNCHES = enum.auto()
     """Launches jobs of its own, once the agents have gone."""
 
@@ -74,6 +77,12 @@ class Trial:
     @property
     def fleet(self) -> Fleet:
         return fleet_of(len(self.hosts), self.crew.per_node, self.any_station)
+
+    @property
+    def block(self) -> int:
+        """Bytes of the largest tensor that a probe uses on an accelerator: a power of two that suits the smallest."""
+        sixteenth = min(station.memory for station in self.stations.values()) // 16
+        return min(_LARGEST_BLOCK, 1 << max(sixteenth.bit_length() - 1, 0))
 
     @property
     def least_margin(self) -> float:
@@ -139,6 +148,12 @@ class Trial:
             for each in outcomes
             if each.failure and each.failure.kind is not Kind.LOST
         }
+        if (
+            failed
+            and len(failed) == len(outcomes)
+            and not any(each.failure and each.failure.hosts for each in outcomes)
+        ):
+            return self.blame_together((), tuple(failed), next(iter(failed.values())), "it to finish")
         action = "Look at ranks.log and at the host's kernel log."
         return self.blame(failed, len(outcomes), "it to finish", action)
 

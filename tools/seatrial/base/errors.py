@@ -18,6 +18,7 @@ class Failure(Exception):
     """A run that cannot go on. `kind` tells the launcher whether another attempt could help.
 
     `speaker` is the rank that prints it where no launcher does. None: only the rank that raised it knows of it.
+    `hosts` are to blame. `origin` is the host on which a program's own error showed first, and is not.
     """
 
     default_kind = Kind.ERROR
@@ -33,13 +34,14 @@ class Failure(Exception):
         hosts: Iterable[str] = (),
         step: int | None = None,
         speaker: int | None = None,
+        origin: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.kind = Kind(kind or self.default_kind)
         self.exit_code = exit_code or self.default_exit_code
         self.hosts = list(dict.fromkeys(hosts))
-        self.step = step
+        self.step, self.origin = step, origin
         self.speaker = self.default_speaker if speaker is None else speaker
 
     @staticmethod
@@ -49,7 +51,7 @@ class Failure(Exception):
     def event(self) -> Failed:
         """For another process, and so without secrets."""
         message = redact(self.message).encode(errors="backslashreplace").decode()
-        return Failed(message, self.kind, self.exit_code, self.hosts, self.step, self.speaker)
+        return Failed(message, self.kind, self.exit_code, self.hosts, self.step, self.speaker, self.origin)
 
     def is_spoken_by(self, rank: int) -> bool:
         return self.speaker in (None, rank)

@@ -6,22 +6,27 @@ from pathlib import Path
 
 from seatrial.base.console import print_table, say
 from seatrial.base.files import write_atomically
-from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes
+from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes, value_of
 from seatrial.cli.launching import preflight_if_asked
 from seatrial.launch.benchmark import run_benchmarks, scaled_placements
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
+from seatrial.launch.survey import has_device_files
 from seatrial.results.baseline import add_baseline_options, compare_speeds, read_baseline
 from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
 from seatrial.results.report.page import html_page
 from seatrial.results.report.runs import read_runs
 from seatrial.results.report.tables import benchmark_table, markdown
+from seatrial.results.result import Result
 from seatrial.spec.preset import find_preset
+
+_ON_ACCELERATORS = "medium"  # It fits 16 GiB unsharded. `debug` would measure only how fast kernels are launched.
 
 
 def main(words: list[str]) -> int:
     parser = Parser("seatrial benchmark", description=__doc__)
-    parser.add_argument("--model", default="debug", help="a size, from debug (the default) to xxxl, or another preset")
+    sizes = f"a size from debug to xxxl, or another preset (default: {_ON_ACCELERATORS} on accelerators, else debug)"
+    parser.add_argument("--model", help=sizes)
     parser.add_argument(
         "--scale",
         type=comma_list(integer(1, 100_000)),
@@ -34,8 +39,8 @@ def main(words: list[str]) -> int:
     add_launch_options(parser)
     own, case_flags = split_at_dashes(words)
     args = parser.parse(own)
-    find_preset(args.model)
     session, baseline = Session(LaunchOptions.of(args)), read_baseline(args)
+    find_preset(model := args.model or _default_model(session, baseline, case_flags))
     scaled_placements(session, args.scale)  # Refuses bad scales before anything is written.
     folder = args.output_dir or unused_folder("benchmark", new_run_id(session.survey.scheduler.job_id))
     if not args.dry_run:
@@ -43,7 +48,7 @@ def main(words: list[str]) -> int:
     with session:
         preflight_if_asked(session, case_flags)
         placements = scaled_placements(session, args.scale)
-        result, stop_code = run_benchmarks(session, placements, args.model, case_flags, folder)
+        result, stop_code = run_benchmarks(session, placements, model, case_flags, folder)
     if args.dry_run:
         return 0
     if baseline:
@@ -56,3 +61,12 @@ def main(words: list[str]) -> int:
     say(f"\nAlso in {folder}: summary.md and report.html\n")
     result.show(folder)
     return stop_code or result.exit_code
+
+
+def _default_model(session: Session, baseline: Result | None, case_flags: list[str]) -> str:
+    if baseline and "model" in baseline.config:  # Only the same model's speeds can be compared.
+        return str(baseline.config["model"])
+    has_accelerators = session.survey.accelerators or has_device_files()
+    return (
+        _ON_ACCELERATORS if has_accelerators and (value_of("--device", case_flags) or "").lower() != "cpu" else "debug"
+    )

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from seatrial.cluster import cpus
 from seatrial.cluster.schedulers import SCHEDULERS
-from seatrial.cluster.variables import job_context
+from seatrial.cluster.variables import Env, job_context
 from seatrial.spec.site import load_sites
+
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,22 @@ def read_machine(root: Path = Path("/")) -> Machine:
             kind.name for kind in SCHEDULERS if kind.submit_command and shutil.which(kind.submit_command)
         ),
     )
+
+
+def usable_gpu_files(env: Env, root: Path = Path("/")) -> int:
+    """NVIDIA's and AMD's GPUs that this process may open, without asking torch. A cgroup lists those that it denies."""
+    if any(env.get(name) in ("", "-1") for name in _VISIBLE_DEVICES):
+        return 0
+    has_amd = _opens(root / "dev/kfd")
+    return sum(map(_opens, root.glob("dev/dri/renderD*" if has_amd else "dev/nvidia[0-9]*")))
+
+
+def _opens(path: Path) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDWR))
+    except OSError:
+        return False
+    return True
 
 
 def host_name() -> str:

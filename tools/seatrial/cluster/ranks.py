@@ -2,12 +2,16 @@
 # SPDX-License-Identifier: MIT-0
 """Which rank am I, and where do the ranks meet, under any launcher."""
 
+import collections
 import re
 import zlib
+from collections.abc import Sequence
 
-from seatrial.base.errors import UsageError
+from seatrial.base.console import some
+from seatrial.base.errors import Failure, UsageError
 from seatrial.cluster.schedulers import SCHEDULERS, detect_scheduler, job_id
 from seatrial.cluster.variables import STANDARD_VARIABLES, Env, Ranks, integer_variable, job_context
+from seatrial.protocol import Kind
 
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 32000)  # Below the ports that Linux hands to outgoing connections.
@@ -91,6 +95,20 @@ def master_port(env: Env, fallback_seed: int = 0) -> int:
     # 97 is prime to the range, so jobs less than 12,000 apart never meet on their first step.
     seed = (int(job[0]) * 97 if job else fallback_seed) + _step(env) + zlib.crc32(_mpi_launch(env).encode())
     return _PORTS[seed % len(_PORTS)]
+
+
+def shared_devices(seats: Sequence[tuple[str, str]]) -> Failure | None:
+    """`seats` has each rank's host and the identity of its device. What all hosts do is a setting, and no fault."""
+    crowded = {seat: ranks for seat, ranks in collections.Counter(seats).items() if seat[1] and ranks > 1}
+    if not crowded:
+        return None
+    hosts = list(dict.fromkeys(host for host, _ in crowded))
+    message = (
+        f"{max(crowded.values())} ranks share one device on {some(hosts)}. Each needs its own: check"
+        " CUDA_VISIBLE_DEVICES and the job's GPUs, or start fewer ranks."
+    )
+    is_everywhere = len(hosts) == len({host for host, _ in seats})
+    return UsageError(message) if is_everywhere else Failure(message, kind=Kind.DEVICE, hosts=hosts)
 
 
 def device_index(local_rank: int, visible_devices: int) -> int | None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from seatrial.base.errors import Failure, UsageError, unknown
 from seatrial.cluster.cpus import memory_limit
-from seatrial.cluster.machine import host_name
+from seatrial.cluster.machine import host_name, usable_gpu_files
 from seatrial.cluster.ranks import device_index
 from seatrial.cluster.schedulers import allocated_gpus
 from seatrial.cluster.variables import Env, Ranks
@@ -66,10 +66,9 @@ def choose_device(wanted: str, ranks: Ranks, env: Env) -> tuple[torch.device, st
             f"--device {wanted}: torch {torch.__version__} cannot train on such a device on {host}", hosts=[host]
         )
     if usable is None:
-        return (
-            CPU,
-            f"{host} has {allocated} GPUs, but this is a CPU build of torch: using the CPU" if allocated else None,
-        )
+        count = allocated if allocated is not None else usable_gpu_files(env)
+        why = "can use none" if torch.accelerator.current_accelerator() else "is a CPU build"
+        return CPU, f"{host} has {count} GPUs, but its torch {why}: using the CPU" if count else None
     if backend_for(usable.type) is None:
         return CPU, f"the {usable.type} device has no distributed backend: using the CPU"
     count = torch.accelerator.device_count()
@@ -93,12 +92,32 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(torch.get_device_module(device).is_bf16_supported(including_emulation=False))
 
 
+def identity_of(device: torch.device) -> str:
+    """Equal for two processes only if they share the device, whatever index each knows it by."""
+    if device.type == CPU.type:
+        return ""
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return " ".join(filter(None, (str(getattr(properties, "uuid", "")), pci_address(device))))
+
+
+def pci_address(device: torch.device) -> str | None:
+    properties = None if device.type == CPU.type else torch.get_device_module(device).get_device_properties(device)
+    domain, bus, slot = (getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device"))
+    return None if bus is None else f"{domain:04x}:{bus:02x}:{slot:02x}.0"
+
+
+def make_current(device: torch.device) -> None:
+    """For this thread."""
+    if device.type != CPU.type:
+        torch.accelerator.set_device_index(device.index)
+
+
 def activate(device: torch.device) -> None:
     """Make `device` the current one, and prove that it computes."""
     if device.type == CPU.type:
         return
     try:
-        torch.accelerator.set_device_index(device.index)
+        make_current(device)
         torch.ones(1, device=device).sum().item()
     except RuntimeError as error:
         host, cause = host_name(), str(error).partition("\n")[0]
@@ -108,7 +127,7 @@ def activate(device: torch.device) -> None:
 def memory_for_rank(device: torch.device, ranks_on_host: int) -> float:
     if device.type == CPU.type:
         return memory_limit() / ranks_on_host
-    return float(torch.get_device_module(device).mem_get_info(device)[1])
+    return float(torch.get_device_module(device).get_device_properties(device).total_memory)
 
 
 def synchronize(device: torch.device) -> None:

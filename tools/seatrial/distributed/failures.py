@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """From any exception on any rank to the one failure that all ranks report."""
 
+import errno
 import signal
 import traceback
 
@@ -17,6 +18,9 @@ from seatrial.protocol import Kind
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "Read error", "gloo/transport")
+# No program can cause these, unlike an illegal address or a failed assertion in a kernel.
+_BROKEN_DEVICE = ("uncorrectable ECC error", "uncorrectable NVLink error", "busy or unavailable")
+_BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN)
 
 
 def as_failure(error: BaseException) -> Failure:
@@ -30,16 +34,16 @@ def as_failure(error: BaseException) -> Failure:
     if isinstance(error, dist.DistNetworkError) or any(sign in str(error) for sign in _LOST_PEER):
         return Failure(f"{who} lost contact with another rank: {text}", kind=Kind.PEER)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return Failure(
-            f"{who} ran out of memory. Use a smaller batch or model, or more ranks. {text}",
-            kind=Kind.MEMORY,
-            hosts=[host],
-        )
+        message = f"{who} ran out of memory. Use a smaller batch or model, or more ranks. {text}"
+        return Failure(message, kind=Kind.MEMORY, origin=host)
     if isinstance(error, OSError):
-        return Failure(f"{who}: {describe_os_error(error)}", kind=Kind.STORAGE, hosts=[host])
+        hosts = [host] if error.errno in _BROKEN_MOUNT else []
+        return Failure(f"{who}: {describe_os_error(error)}", kind=Kind.STORAGE, hosts=hosts, origin=host)
+    if any(sign in str(error) for sign in _BROKEN_DEVICE):
+        return Failure(f"the device of {who} failed: {text}", kind=Kind.DEVICE, hosts=[host])
     # Nobody expected this one, so its traceback is worth having.
     tell(f"{who}:\n{redact(''.join(traceback.format_exception(error)).rstrip())}")
-    return Failure(f"{who} raised {type(error).__name__}: {text}", hosts=[host])
+    return Failure(f"{who} raised {type(error).__name__}: {text}", origin=host)
 
 
 def failure_of_exit(code: object) -> Failure | None:

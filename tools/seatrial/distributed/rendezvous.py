@@ -15,7 +15,7 @@ from seatrial.base.console import some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.cluster import network, pmi
 from seatrial.cluster.machine import host_name
-from seatrial.cluster.ranks import detect_ranks, job_key, master_address, master_port, step_hosts
+from seatrial.cluster.ranks import detect_ranks, job_key, master_address, master_port, shared_devices, step_hosts
 from seatrial.cluster.variables import Env, Ranks, integer_variable
 from seatrial.protocol import Kind
 
@@ -129,6 +129,8 @@ def _read_roll(store: dist.Store, ranks: Ranks, env: Env, timeout: float) -> dic
     if on_cpu and any(entry["device"] != "cpu" for entry in entries):
         message = f"torch finds no accelerator on {some(on_cpu)}, while the other hosts have one"
         return {"failure": Failure(message, kind=Kind.DEVICE, hosts=on_cpu).to_dict()}
+    if shared := shared_devices([(entry["host"], entry["identity"]) for entry in entries]):
+        return {"failure": shared.to_dict()}
     return {"entries": entries}
 
 

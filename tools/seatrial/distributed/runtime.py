@@ -21,7 +21,7 @@ from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import detect_ranks
 from seatrial.cluster.schedulers import detect_scheduler
 from seatrial.cluster.variables import Ranks
-from seatrial.distributed import cpu_tuning
+from seatrial.distributed import cpu_tuning, flight_recorder
 from seatrial.distributed import device as devices
 from seatrial.distributed.rendezvous import Meeting, adopt_group, gloo_interface, meet, roll_call
 from seatrial.distributed.watchdog import Watchdog
@@ -42,6 +42,8 @@ class World:
     backend: str
     hosts: tuple[str, ...] = ()
     """The host of each rank."""
+    idle_accelerators: str | None = None
+    """Why the job is on CPUs that nobody asked for."""
 
     @property
     def host(self) -> str:
@@ -72,6 +74,7 @@ def setup_torch(device: str = "auto", timeout: float | None = None) -> int:
     chosen, entries = _roll_call(meeting, ranks, device, timeout, keep_index=adopting)
     hosts = tuple(entry["host"] for entry in entries)
     _watchdog = Watchdog(meeting.store, ranks.rank, hosts, timeout)
+    flight_recorder.switch_on()
     atexit.register(_leave, own_group=not adopting)
     if adopting:  # The script's threads and allocator stay as it set them up.
         _add_cpu_group()
@@ -86,7 +89,9 @@ def setup_torch(device: str = "auto", timeout: float | None = None) -> int:
             world_size=ranks.size,
             timeout=collective_timeout(),
         )
-    _world = World(ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, chosen, _backend_of(chosen), hosts)
+    _watchdog.backend = backend = _backend_of(chosen)
+    remark = next(filter(None, (entry["remark"] for entry in entries)), None)
+    _world = World(ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, chosen, backend, hosts, remark)
     return ranks.rank
 
 
@@ -99,17 +104,19 @@ def _roll_call(
     meeting: Meeting, ranks: Ranks, device: str, timeout: float, *, keep_index: bool
 ) -> tuple[torch.device, list[dict[str, Any]]]:
     """This rank's device, and what every rank says of itself."""
-    entry: dict[str, Any] = {"host": host_name(), "master": meeting.master}
+    entry: dict[str, Any] = {"host": host_name(), "master": meeting.master, "identity": ""}
     chosen, remark = devices.CPU, None
     try:
         chosen, remark = devices.choose_device(device, ranks, os.environ)
         if keep_index and chosen != devices.CPU:  # Any index but 0 is one that the script chose.
             chosen = torch.device(chosen.type, torch.accelerator.current_device_index() or chosen.index)
         devices.activate(chosen)
+        # The script's own group may be gloo's, which lets ranks share a device.
+        entry["identity"] = "" if keep_index else devices.identity_of(chosen)
     except Failure as failure:
         entry["failure"] = failure.to_dict()
     own_cpus = cpus.affinity()
-    entry |= {"device": chosen.type, "cpus": [own_cpus[0], own_cpus[-1], len(own_cpus)]}
+    entry |= {"device": chosen.type, "remark": remark, "cpus": [own_cpus[0], own_cpus[-1], len(own_cpus)]}
     entries = roll_call(meeting.store, ranks, entry, os.environ, timeout)
     if remark and ranks.local_rank == 0:
         tell(remark)

@@ -17,7 +17,7 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
     """`silence` is the time since each rank's last pulse.
 
     A pulse has `progress` (collectives entered in each group, and beats), `idle` (seconds since that
-    changed), `busy`, `done`, `in_collective`, `step` and, once idle, `stack`.
+    changed), `busy`, `done`, `in_collective`, `step` and, once idle, `stack` and the `unfinished` collective.
     """
     active = [rank for rank, pulse in enumerate(pulses) if not pulse.get("done")]
     if frozen := [rank for rank in active if silence[rank] > timeout]:
@@ -26,6 +26,13 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
         return None
     if any(pulses[rank].get("idle", 0) <= timeout for rank in active):
         return None
+    # The host queues collectives without waiting for them, so a stuck kernel leaves all counts equal.
+    queued = {rank: pulses[rank]["unfinished"] for rank in active if pulses[rank].get("unfinished")}
+    stuck = [rank for rank, collective in queued.items() if not collective["begun"]]
+    if 0 < len(stuck) < len(queued):
+        what = f"has a device that is stuck before {queued[stuck[0]]['name']}, while the others wait in a collective"
+        return _stall(stuck, what, pulses, hosts)
+
     counts: dict[str, list[int]] = {}
     for rank in active:
         for group, count in pulses[rank]["progress"].items():

@@ -14,12 +14,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from seatrial.base import status
 from seatrial.base.errors import Failure
+from seatrial.distributed import flight_recorder
 from seatrial.distributed.stall import BEATS, Pulse, find_stall
 from seatrial.protocol import Kind, Stepped
 
@@ -32,6 +34,9 @@ class Watchdog:
         self.timeout = timeout
         self.step: int | None = None
         self.on_failure: Callable[[Failure], NoReturn] = self.end_job
+        self.backend = ""
+        self.folder: Path | None = None
+        """Where a hang leaves its evidence."""
         self._rank, self._hosts = rank, hosts
         # A connection of its own, since a store serves one call at a time.
         self._store = store.clone() if len(hosts) > 1 else store
@@ -103,6 +108,12 @@ class Watchdog:
 
         self._briefly(leave, seconds if self._rank else 2 * self._interval)
 
+    def keep_evidence(self, failure: Failure) -> None:
+        """Call before exiting. torch dumps its flight recorder only at its own timeout, which comes later."""
+        if failure.kind is Kind.HANG and self.folder:
+            path = self.folder / "flight-recorder" / f"rank_{self._rank}"
+            self._briefly(lambda: flight_recorder.dump(self.backend, path))
+
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join(5)
@@ -171,6 +182,7 @@ class Watchdog:
         frame = sys._current_frames().get(threading.main_thread().ident or 0) if idle > self.timeout / 2 else None
         if frame:
             pulse["stack"] = "".join(traceback.format_stack(frame, _STACK_FRAMES)).rstrip()
+            pulse["unfinished"] = None if self._busy else _oldest_unfinished(self.backend)
         return pulse | {
             "in_collective": bool(frame and any(part in frame.f_code.co_filename for part in _COLLECTIVE_CODE))
         }
@@ -199,9 +211,17 @@ class Watchdog:
 
     def end_job(self, failure: Failure) -> NoReturn:
         _EXITING.acquire()
+        self.keep_evidence(failure)
         status.announce(failure, self._rank)
         self.leave_together(5)
         os._exit(failure.exit_code)
+
+
+def _oldest_unfinished(backend: str) -> dict[str, Any] | None:
+    """The collective that the device is in; or else the first that it has yet to begin."""
+    with contextlib.suppress(RuntimeError):  # A device with an error answers nothing.
+        return max(flight_recorder.unfinished(backend), key=lambda each: each["begun"], default=None)
+    return None
 
 
 _EXITING = threading.Lock()

@@ -9,6 +9,8 @@ from seatrial.base.console import some
 from seatrial.base.errors import Failure
 from seatrial.protocol import Kind
 
+_OWN_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE)
+
 
 @dataclass
 class Rank:
@@ -47,12 +49,13 @@ def blame(ranks: list[Rank], dead_hosts: list[str]) -> Failure | None:
         number = -(killed[0].exit_code or 0)
         hint = " If nobody sent it, look for an out-of-memory kill in that host's log." * (number == signal.SIGKILL)
         message = f"{name_ranks(killed)} died of signal {number} ({signal.strsignal(number)}).{hint}"
-        return Failure(message, kind=Kind.KILLED, exit_code=128 + number, hosts=[rank.host for rank in killed])
+        hosts = [] if number in _OWN_CRASHES else [rank.host for rank in killed]
+        return Failure(message, kind=Kind.KILLED, exit_code=128 + number, hosts=hosts, origin=killed[0].host)
     if causes := [report for report in reports if report.kind not in (Kind.PEER, Kind.INTERRUPTED)]:
         return causes[0]
     if unexplained := [rank for rank in failed if not rank.failure]:
         first = unexplained[0]
         kind = Kind.USAGE if first.exit_code == 2 else Kind.EXIT
         message = f"{name_ranks([first])} exited with code {first.exit_code}"
-        return Failure(message, kind=kind, exit_code=first.exit_code, hosts=[first.host] * (kind is not Kind.USAGE))
+        return Failure(message, kind=kind, exit_code=first.exit_code, origin=first.host)
     return reports[0] if reports else None

@@ -56,9 +56,11 @@ def decide(attempts: list[Attempt], placement: Placement, bad: list[str]) -> Dec
     ):
         return Decision("not retried: the same failure came twice at the same step, on healthy hosts")
     spares = [host for host in placement.spares if host not in bad]
-    # A suspect that passed its probe is swapped too, while spares last: faults come and go.
+    # Faults come and go, so while spares last they also replace a suspect that passed its probe, or a host
+    # on which a rank ended without a word.
     suspects = [host for host in placement.hosts if host in bad]
-    doubted = [host for host in placement.hosts if host in last.failure.hosts and host not in bad]
+    unexplained = [last.failure.origin] if last.failure.kind in (Kind.EXIT, Kind.KILLED) else []
+    doubted = [host for host in placement.hosts if host in (last.failure.hosts or unexplained) and host not in bad]
     suspects += doubted[: max(0, len(spares) - len(suspects))]
     incoming = spares[: len(suspects)]
     chosen = {*placement.hosts, *incoming} - set(suspects)

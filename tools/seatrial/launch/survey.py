@@ -56,11 +56,15 @@ def take_survey(options: LaunchOptions) -> Survey:
         survey = replace(survey, listed=read_hostfile(options.hostfile))
     # A stated count outranks what torch sees, so that a missing GPU shows.
     unstated = not survey.accelerators and allocated_gpus(survey.env) is None
-    if unstated and not options.nproc_per_node and any(glob.glob(pattern) for pattern in _DEVICE_FILES):
+    if unstated and not options.nproc_per_node and has_device_files():
         survey = replace(survey, accelerators=_count_devices())
     if survey.mpi is None and (options.hostfile or "mpiexec" in (options.launcher, survey.scheduler.launcher)):
         survey = replace(survey, mpi=_installed_mpi())
     return survey
+
+
+def has_device_files() -> bool:
+    return any(glob.glob(pattern) for pattern in _DEVICE_FILES)
 
 
 def _count_devices() -> int:

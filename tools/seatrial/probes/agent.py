@@ -40,8 +40,11 @@ class Agent:
         self._worker: tuple[multiprocessing.process.BaseProcess, Link[orders.Done]] | None = None
         self._in_hand: int | None = None
 
-    def serve(self, preload: list[str]) -> orders.Dismiss | None:
-        self._launcher.send(orders.Ready(self._holder.getsockname()[1], _import_all([_WORKER, *preload])))
+    def serve(self, probes: list[str], *, is_first_on_host: bool) -> orders.Dismiss | None:
+        error = _import_all([_WORKER, *probes])
+        for name in probes if is_first_on_host and not error else ():
+            getattr(sys.modules[name], "begin_on_host", lambda: None)()
+        self._launcher.send(orders.Ready(self._holder.getsockname()[1], error))
         last_heartbeat = 0.0
         while True:
             if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
@@ -141,7 +144,8 @@ def main(first_node: str, probes: str, seconds: str, port: str, *addresses: str)
     launcher.send(orders.Joined(job_context(os.environ).agent_token or "", node, ranks.local_rank, host_name()))
     agent = Agent(launcher)
     try:
-        dismissal = agent.serve([f"seatrial.probes.{name}" for name in probes.split(",") if name])
+        modules = [f"seatrial.probes.{name}" for name in probes.split(",") if name]
+        dismissal = agent.serve(modules, is_first_on_host=ranks.local_rank == 0)
     finally:
         agent.end_worker()
     if dismissal is None:

@@ -5,7 +5,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -13,6 +12,7 @@ from seatrial.distributed.device import CPU, synchronize
 from seatrial.distributed.faults import Injector
 from seatrial.distributed.runtime import World
 from seatrial.models.parity import relative_error
+from seatrial.probes.nccl_log import NcclLog
 
 _DRAG_SECONDS = 0.02
 _LARGEST_ERROR = 1e30  # JSON has no infinity.
@@ -22,11 +22,18 @@ _LARGEST_ERROR = 1e30  # JSON has no infinity.
 class Bench:
     world: World
     faults: Injector
-    nccl_log: Path
+    nccl_log: NcclLog
+    block: int
+    """Bytes of the largest tensor to use on an accelerator. It is the same on all ranks."""
 
     @property
     def on_cpu(self) -> bool:
         return self.world.device == CPU
+
+    @property
+    def side(self) -> int:
+        """Of a square matrix that keeps an accelerator busy: 8192, unless its memory is small."""
+        return 1 << (self.block.bit_length() - 5) // 2
 
     def time(self, action: Callable[[], object]) -> float:
         """Seconds until the device has finished it."""

@@ -20,7 +20,7 @@ _SEED = 0
 
 
 def measure(bench: Bench, order: Store) -> Stored:
-    world, width = bench.world, 512 if bench.on_cpu else 2048
+    world, width = bench.world, 512 if bench.on_cpu else bench.side // 4
     shape = Shape(
         vocab_size=2048, hidden_width=width, num_layers=4, num_heads=8, intermediate_size=2 * width
     ).completed()

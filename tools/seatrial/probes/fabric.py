@@ -5,16 +5,16 @@
 import re
 
 from seatrial.acceptance.checks.fabric import AskTransport, Transport
+from seatrial.cluster import ports
 from seatrial.cluster.machine import read_machine
 from seatrial.probes.bench import Bench
 from seatrial.spec.hardware import find_instance
 
 
 def measure(bench: Bench, order: AskTransport) -> Transport:
-    machine = read_machine()
-    instance = find_instance(machine.instance_type)
-    has_efa = bool(machine.efa_devices or (instance and instance.efa_devices))
-    return Transport(transport_in(bench.nccl_log.read_text(errors="replace")), has_efa)
+    instance = find_instance(read_machine().instance_type)
+    fast = next((nic.fabric for nic in ports.rdma_nics()), "EFA" if instance and instance.efa_devices else None)
+    return Transport(transport_in(bench.nccl_log.text()), fast)
 
 
 def transport_in(log: str) -> str | None:

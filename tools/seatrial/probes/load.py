@@ -82,7 +82,7 @@ def measure(bench: Bench, order: Load) -> Loaded:
 
 
 def _burst(bench: Bench) -> float:
-    size, dtype = (384, torch.float32) if bench.on_cpu else (8192, torch.bfloat16)
+    size, dtype = (384, torch.float32) if bench.on_cpu else (bench.side, torch.bfloat16)
     matrix = torch.randn(size, size, dtype=dtype, device=bench.world.device)
     return 2 * size**3 / 1e12 / min(bench.time(lambda: matrix @ matrix) for _ in range(20))
 
@@ -92,7 +92,9 @@ def _products(bench: Bench) -> Iterator[Slice]:
     device = bench.world.device
     native = {"fp32": True, "bf16": has_native_bf16(device), "fp16": not bench.on_cpu}
     for precision, dtype in _DTYPES.items():
-        size = 8192 if not bench.on_cpu else 256 * round(torch.get_num_threads() ** 0.5) if native[precision] else 64
+        size = (
+            bench.side if not bench.on_cpu else 256 * round(torch.get_num_threads() ** 0.5) if native[precision] else 64
+        )
         left, right = torch.randn(2, size, size, generator=seeded(0)).to(dtype)
         exact = left[:_EXACT_ROWS].double() @ right.double()
         work = {f"the {precision} product": _repeated(bench, precision, torch.mm, left, right, exact)}
@@ -104,7 +106,7 @@ def _products(bench: Bench) -> Iterator[Slice]:
 
 
 def _operators(bench: Bench) -> Slice:
-    size = 64 if bench.on_cpu else 256  # Up to here, bf16 holds every sum of the whole numbers.
+    size = 64 if bench.on_cpu else min(bench.side, 256)  # Up to here, bf16 holds every sum of the whole numbers.
     real, whole = (
         torch.randn(2, size, size, generator=seeded(1)),
         torch.randint(-1, 2, (2, size, size), generator=seeded(2)),
@@ -120,7 +122,7 @@ def _operators(bench: Bench) -> Slice:
 
 
 def _memory(bench: Bench) -> Slice:
-    size = 1 << (25 if bench.on_cpu else 30)
+    size = 1 << 25 if bench.on_cpu else bench.block
     source = torch.arange(size // 8, device=bench.world.device)
     target = torch.empty_like(source)
     work = Repeated(bench, "exact", lambda: target.copy_(source), source[:_EXACT_ROWS])

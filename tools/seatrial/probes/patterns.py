@@ -16,7 +16,7 @@ _WORD_BYTES = 8
 def measure(bench: Bench, order: Patterns) -> Covered:
     device = bench.world.device
     room = memory_for_rank(device, bench.world.local_size)
-    chunk, size = (1 << 22, min(room / 8, 1 << 27)) if bench.on_cpu else (1 << 28, 0.7 * room)
+    chunk, size = (1 << 22, min(room / 8, 1 << 27)) if bench.on_cpu else (bench.block // 4, 0.7 * room)
     words = chunk // _WORD_BYTES
     chunks = [torch.empty(words, dtype=torch.int64, device=device) for _ in range(max(1, int(size // chunk)))]
     by_address = torch.arange(words, device=device) * _MIXER

@@ -9,33 +9,29 @@ import torch
 from seatrial.acceptance.stations import Describe, Station
 from seatrial.cluster import network, ports
 from seatrial.cluster.schedulers import SCHEDULERS
-from seatrial.distributed.device import device_name, has_native_bf16
+from seatrial.distributed import device as devices
 from seatrial.distributed.runtime import describe_world
 from seatrial.probes.bench import Bench
 
 
 def measure(bench: Bench, order: Describe) -> Station:
-    device = bench.world.device
-    properties = None if bench.on_cpu else torch.get_device_module(device).get_device_properties(device)
+    world, device = bench.world, bench.world.device
     versions, topology = describe_world()
     return Station(
         device.type,
-        device_name(device),
+        devices.device_name(device),
         torch.get_num_threads(),
         torch.backends.cpu.get_cpu_capability(),
-        has_native_bf16(device),
-        str(getattr(properties, "uuid", "")),
-        _pcie_rate(properties),
+        devices.has_native_bf16(device),
+        devices.identity_of(device),
+        ports.pcie_rate(address) if (address := devices.pci_address(device)) else None,
         ([] if bench.on_cpu else ports.rdma_nics()) or _ethernet(order.address),
         next(filter(None, (kind.switch_in(os.environ) for kind in SCHEDULERS)), None),
         versions,
         topology,
+        int(devices.memory_for_rank(device, world.local_size)),
+        world.idle_accelerators,
     )
-
-
-def _pcie_rate(properties: object) -> float | None:
-    domain, bus, slot = (getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device"))
-    return None if bus is None else ports.pcie_rate(f"{domain:04x}:{bus:02x}:{slot:02x}.0")
 
 
 def _ethernet(address: str) -> list[ports.Nic]:

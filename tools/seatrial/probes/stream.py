@@ -25,7 +25,7 @@ _TCP_INFO = struct.Struct("100xI32xI")
 
 
 def measure(bench: Bench, order: Stream) -> Carried:
-    pool = _pool(bench.world.device, 1 << (22 if bench.on_cpu else 27))
+    pool = _pool(bench.world.device, max(1 << 22, 0 if bench.on_cpu else bench.block // 8))
     if order.sender is None:
         return _bounce(bench, pool)
     return _send(bench, pool) if bench.world.rank == order.sender else _receive(bench, pool, order.seconds)

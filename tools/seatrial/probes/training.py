@@ -30,7 +30,7 @@ def measure(bench: Bench, order: Train) -> Trained:
     shape, batch, context = _sized_for(bench.on_cpu, room)
     model = sharded_llama(shape, Layout(world.size // order.shards, order.shards), bf16=bf16)
     initialise(model, 0, world.device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3 if bench.on_cpu else 1e-4, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3 if shape.hidden_width < 1024 else 1e-4, fused=True)
     tokens = torch.randint(shape.vocab_size, (batch, context + 1), generator=seeded(world.rank)).to(world.device)
     losses: list[float] = []
 
@@ -53,7 +53,7 @@ def measure(bench: Bench, order: Train) -> Trained:
 
 def _sized_for(on_cpu: bool, room: float) -> tuple[Shape, int, int]:
     """The shape, the batch and the context. It fits unsharded: a layer of the large one takes about 1.5 GiB."""
-    if on_cpu:
+    if on_cpu or room < 4 * _GIB:
         return (
             Shape(vocab_size=512, hidden_width=128, num_layers=2, num_heads=4, intermediate_size=256).completed(),
             4,

@@ -7,7 +7,6 @@ import logging
 import os
 import select
 import socket
-import tempfile
 import threading
 import typing
 from pathlib import Path
@@ -20,11 +19,13 @@ from seatrial.acceptance import orders
 from seatrial.base.errors import Failure
 from seatrial.cluster.ranks import detect_ranks
 from seatrial.distributed import runtime
+from seatrial.distributed.device import CPU
 from seatrial.distributed.failures import as_failure, first_failure
 from seatrial.distributed.faults import Injector
 from seatrial.launch.keeper import die_with_parent
 from seatrial.launch.link import Link
 from seatrial.probes.bench import Bench
+from seatrial.probes.nccl_log import NcclLog
 from seatrial.protocol import JobContext, variable
 from seatrial.spec.fault import Fault
 
@@ -33,36 +34,37 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 
 
 class Worker:
-    def __init__(self, agent: Link[orders.Assignment]) -> None:
-        self._agent, self._number, self._ending = agent, 0, threading.Lock()
+    def __init__(self, agent: Link[orders.Assignment], group: orders.Group) -> None:
+        self._agent, self._group, self._number, self._ending = agent, group, 0, threading.Lock()
+        self._nccl_log = NcclLog(Path(group.folder, "nccl", f"{group.host}-{detect_ranks(os.environ).local_rank}.log"))
 
-    def run(self, group: orders.Group) -> NoReturn:
+    def run(self) -> NoReturn:
         assignment = self._next_assignment()
-        # NCCL names its transport only in its log. This one has no name, so a killed worker leaves nothing.
-        with tempfile.TemporaryFile() as nccl_log:
-            try:
-                log_path = Path(f"/proc/self/fd/{nccl_log.fileno()}")
-                self._join(group, log_path)
-                while True:
-                    self._measure(assignment, log_path)
-                    with runtime.watchdog().busy():
-                        assignment = self._next_assignment()
-            except Exception as error:
-                self._fail(first_failure(error) if runtime.is_set_up() else as_failure(error))
+        try:
+            self._join()
+            while True:
+                self._measure(assignment)
+                with runtime.watchdog().busy():
+                    assignment = self._next_assignment()
+        except Exception as error:
+            self._fail(first_failure(error) if runtime.is_set_up() else as_failure(error))
 
-    def _join(self, group: orders.Group, nccl_log: Path) -> None:
-        env, seat = os.environ, detect_ranks(os.environ)
+    def _join(self) -> None:
+        env, seat, group = os.environ, detect_ranks(os.environ), self._group
         for name in [name for name in env if name.startswith("TORCHELASTIC_") or name == variable("status_file")]:
             del env[name]
         env.update(seat.variables(), RANK=str(group.rank), WORLD_SIZE=str(group.size))
         env.update(JobContext(run_id=f"group-{group.number}", host=group.host).encode())
-        env.update(MASTER_ADDR=group.address, MASTER_PORT=str(group.port), NCCL_DEBUG_FILE=str(nccl_log))
-        env["NCCL_DEBUG"] = "TRACE" if env.get("NCCL_DEBUG") == "TRACE" else "INFO"
+        env.update(MASTER_ADDR=group.address, MASTER_PORT=str(group.port))
+        # Some images turn TF32 on, which no comparison allows for.
+        env["NVIDIA_TF32_OVERRIDE"] = "0"
+        torch.set_float32_matmul_precision("highest")
         runtime.setup_torch(group.device, group.timeout)
-        runtime.watchdog().on_failure = self._fail
-        torch.set_float32_matmul_precision("highest")  # Some images turn TF32 on, which no comparison allows for.
+        runtime.watchdog().on_failure, runtime.watchdog().folder = self._fail, Path(group.folder)
+        if runtime.world().device != CPU:
+            self._nccl_log.make_room(f"group-{group.number}")
 
-    def _measure(self, assignment: orders.Assignment, nccl_log: Path) -> None:
+    def _measure(self, assignment: orders.Assignment) -> None:
         world = runtime.world()
         measure = importlib.import_module(f"seatrial.probes.{assignment.probe}").measure
         order = msgspec.json.decode(assignment.order, type=typing.get_type_hints(measure)["order"])
@@ -70,7 +72,7 @@ class Worker:
         if world.size > 1:
             runtime.barrier()
         faults.arm(1)
-        answer = measure(Bench(world, faults, nccl_log), order)
+        answer = measure(Bench(world, faults, self._nccl_log, assignment.block), order)
         self._agent.send(orders.Done(assignment.number, msgspec.Raw(msgspec.json.encode(answer))))
 
     def _next_assignment(self) -> orders.Assignment:
@@ -83,6 +85,11 @@ class Worker:
     def _fail(self, failure: Failure) -> NoReturn:
         """On the main thread or the watchdog's. The group's store may be here, so it stays until it is ended."""
         self._ending.acquire()
+        if runtime.is_set_up():
+            runtime.watchdog().keep_evidence(failure)
+        if warnings := self._nccl_log.last_warnings():
+            cause, newline, rest = failure.message.partition("\n")
+            failure.message = f"{cause} NCCL on {self._group.host} warned: {warnings}{newline}{rest}"
         self._agent.send(orders.Done(self._number, failure=failure.event(), exit_code=failure.exit_code))
         threading.Event().wait()
         raise AssertionError("the wait has no end")
@@ -90,4 +97,4 @@ class Worker:
 
 def work(connection: socket.socket, group: orders.Group) -> NoReturn:
     die_with_parent()
-    Worker(Link(connection, orders.Assignment)).run(group)
+    Worker(Link(connection, orders.Assignment), group).run()

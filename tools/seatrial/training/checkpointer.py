@@ -23,7 +23,7 @@ from seatrial.base.console import size_text, some, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically, write_failure
 from seatrial.distributed import runtime
-from seatrial.distributed.device import CPU, backend_for
+from seatrial.distributed.device import CPU, backend_for, make_current, synchronize
 from seatrial.distributed.fsdp import local_part
 from seatrial.protocol import Kind, Saved
 from seatrial.results.result import SKIP, Check
@@ -64,7 +64,8 @@ class Checkpointer:
         self._warn = warn or (lambda text: tell(f"warning: {text}") if self._world.rank == 0 else None)
         # Saving overlaps training, so its collectives need a group of their own.
         self._group: Any = dist.new_group(backend=backend_for(CPU.type), timeout=runtime.collective_timeout())
-        self._publisher = ThreadPoolExecutor(1, "checkpoint")
+        # A thread that has set no device would open a context on the first one.
+        self._publisher = ThreadPoolExecutor(1, "checkpoint", make_current, (self._world.device,))
         self._copies: dict[tuple[str, str], torch.Tensor] = {}
         self._pending: Future[None] | None = None
         self._tends_folder, self.strangers = self._survey_folder()
@@ -156,10 +157,11 @@ class Checkpointer:
                 if not torch.is_tensor(value):
                     continue
                 if (part, name) in self._copies:
-                    local_part(self._copies[part, name]).copy_(local_part(value))
-                else:
-                    self._copies[part, name] = value.detach().to(CPU, copy=True)
+                    local_part(self._copies[part, name]).copy_(local_part(value), non_blocking=True)
+                else:  # A copy that does not block goes to pinned memory.
+                    self._copies[part, name] = value.detach().to(CPU, non_blocking=True, copy=True)
                 values[name] = self._copies[part, name]
+        synchronize(self._world.device)
         return state
 
     def _survey_folder(self) -> tuple[bool, list[str]]:
@@ -187,7 +189,9 @@ class Checkpointer:
 
     def _publish(self, state: dict[str, Any], draft: Path, final: Path, step: int) -> None:
         try:
-            dcp.save(state, checkpoint_id=draft, process_group=self._group)
+            # The state is on the host already. Copying ahead would wait for the device, which is training.
+            writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            dcp.save(state, storage_writer=writer, process_group=self._group)
             if self._tends_folder:
                 self._replace(draft, final, step)
         except (dcp.CheckpointException, OSError) as error:

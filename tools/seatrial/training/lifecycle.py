@@ -173,6 +173,11 @@ class Lifecycle:
         if self._rank == 0:
             self._open_folder()
         self._folder, self.follows_interruption = runtime.from_rank_zero((self._folder, self.follows_interruption))
+        self._watchdog.folder = self._folder
+        if self.world.idle_accelerators:
+            self.check(
+                Check("accelerators", WARN, f"{self.world.idle_accelerators}. If that is meant, pass --device cpu.")
+            )
         if options.seed is not None:
             seed_everything(options.seed)
         self.history = History(self.output_dir, log_every=options.log_every)
@@ -246,6 +251,8 @@ class Lifecycle:
     def _end_with(self, failure: Failure) -> NoReturn:
         """Runs on the main thread or the watchdog's, whichever comes first."""
         self._ending.acquire()
+        if runtime.is_set_up():
+            runtime.watchdog().keep_evidence(failure)
         voice = status.report_failure(failure, self._rank)
         if failure.is_spoken_by(self._rank):
             self.result.add_failure(failure)

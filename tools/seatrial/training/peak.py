@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """The peak that MFU is a share of."""
 
+import math
 import time
 
 import torch
@@ -21,7 +22,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
 
 
 def _measure(device: torch.device, dtype: torch.dtype) -> float:
-    size = 512 if device == devices.CPU else 8192
+    size = 512 if device == devices.CPU else min(8192, math.isqrt(int(devices.memory_for_rank(device, 1)) // 256))
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     best, deadline = float("inf"), time.perf_counter() + 0.5
     for _ in range(12):

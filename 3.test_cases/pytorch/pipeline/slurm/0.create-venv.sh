@@ -25,6 +25,7 @@ packages=(
   jinja2==3.1.6
   matplotlib==3.10.9
   msgspec==0.23.0
+  nvidia-ml-py==13.620.70
   plotext==5.3.2
   prometheus-client==0.27.0
   psutil==7.2.2

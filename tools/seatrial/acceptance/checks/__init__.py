@@ -8,6 +8,7 @@ from seatrial.acceptance.checks import (
     compute,
     copies,
     fabric,
+    health,
     inside,
     links,
     parity,
@@ -37,6 +38,7 @@ PROCEDURES = {
         training.TRAINING,
         parity.PIPELINE,
         checkpoint.CHECKPOINT,
+        health.HEALTH,
         recovery.RECOVERY,
     )
 }

@@ -37,8 +37,8 @@ class Collectives(Order[list[Timing]], frozen=True):
 
 
 def sizes(trial: Trial) -> list[int]:
-    """Up to 16 MiB on CPUs and 1 GiB on accelerators, or what the links can carry in the time."""
-    largest = 24 if trial.on_cpu else 30
+    """Up to 16 MiB on CPUs and a block on accelerators, or what the links can carry in the time."""
+    largest = 24 if trial.on_cpu else trial.block.bit_length() - 1
     if trial.link_rate:
         affordable = trial.link_rate * 1e9 * trial.plan.collective_seconds / _BYTES_MOVED_IN_A_SWEEP / trial.fleet.turns
         largest = min(largest, max(16, int(affordable).bit_length() - 1))

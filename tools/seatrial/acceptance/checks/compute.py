@@ -81,17 +81,26 @@ def run(trial: Trial) -> list[Check]:
 
 def judge_values(trial: Trial, answers: dict[Seat, Loaded]) -> list[Finding]:
     faults: dict[Seat, list[str]] = collections.defaultdict(list)
+    shared = []
     for name in dict.fromkeys(name for answer in answers.values() for name in answer.works):
         works = {seat: answer.works[name] for seat, answer in answers.items() if name in answer.works}
         votes = [(trial.stations[seat].kind, work.digest, work.error) for seat, work in works.items()]
-        wrong = set(wrong_ranks(votes, _ROUNDING[next(iter(works.values())).precision]))
+        wrong, ayes = (
+            set(wrong_ranks(votes, _ROUNDING[next(iter(works.values())).precision])),
+            collections.Counter(votes),
+        )
+        kinds = collections.Counter(kind for kind, _, _ in votes)
         for index, (seat, work) in enumerate(works.items()):
             if work.unsteady:
                 faults[seat].append(f"{work.unsteady:,} of {work.calls:,} results of {name} differ from its first")
+            elif index in wrong and ayes[votes[index]] > max(1, kinds[votes[index][0]] / 2):
+                shared.append(f"{name} is off by {work.error:.1e}")  # Faulty devices do not agree bit for bit.
             elif index in wrong:
                 faults[seat].append(f"{name} differs from the majority's or the exact result (by {work.error:.1e})")
     action = "It corrupts data in silence: drain the host, and have the device replaced."
-    return trial.blame({seat: some(what, 2) for seat, what in faults.items()}, len(answers), "the same bits", action)
+    own = trial.blame({seat: some(what, 2) for seat, what in faults.items()}, len(answers), "the same bits", action)
+    alike = trial.blame_together((), tuple(answers), some(dict.fromkeys(shared), 2), "only rounding") if shared else []
+    return own + alike
 
 
 def wrong_ranks(answers: Sequence[tuple[Hashable, str, float]], rounding: float = _ROUNDING["fp32"]) -> list[int]:

@@ -19,11 +19,19 @@ from seatrial.results.result import FAIL, SKIP, WARN, Check
 
 _SHARE_OF_A_PAIRS_FLOOR = 0.4  # A ring waits for its slowest step, and for the sums.
 _LOOKS = 3
+_FOR_VERBS = "Install libibverbs and its provider, give the container /dev/infiniband, and check NCCL_IB_*."
+_TO_GET_OFF_SOCKETS = {
+    "EFA": "Install aws-ofi-nccl, put it on LD_LIBRARY_PATH, and give the container the EFA devices.",
+    "Slingshot": "Load the site's aws-ofi-nccl or RCCL network plugin.",
+    "InfiniBand": _FOR_VERBS,
+    "RoCE": _FOR_VERBS,
+}
 
 
 class Transport(msgspec.Struct, frozen=True):
     name: str | None
-    should_have_efa: bool
+    fast_network: str | None
+    """What its host has."""
 
 
 class AskTransport(Order[Transport], frozen=True):
@@ -58,20 +66,23 @@ def _floor_of_line_rate(trial: Trial) -> float | None:
 
 
 def judge_transport(found: dict[Seat, Transport]) -> Check:
+    everyone = {seat.host for seat in found}
+    if len(everyone) == 1:
+        return Check.not_applicable("fabric", "the ranks of one host use no network")
     names = sorted({each.name for each in found.values() if each.name})
     if not names:
         return Check("fabric", SKIP, "only NCCL names its transport, and no rank's log does")
     on_sockets = [seat for seat, each in found.items() if re.search(r"socket|tcp", each.name or "", re.IGNORECASE)]
-    despite_efa = [seat for seat in on_sockets if found[seat].should_have_efa]
-    odd = despite_efa or (on_sockets if len(on_sockets) < len(found) else [])
-    hosts = list(dict.fromkeys(seat.host for seat in odd))
-    expected, action = (
-        ("EFA", "Install aws-ofi-nccl, put it on LD_LIBRARY_PATH, and give the container the EFA devices.")
-        if despite_efa
-        else ("the network that the other ranks use", "Compare its NCCL plugin and its settings with theirs.")
-    )
-    findings = [Finding(Component.HOST, some(hosts), "NCCL uses plain sockets", expected, action, hosts)] if odd else []
-    return judged("fabric", findings, f"NCCL uses {', '.join(names)}", FAIL if despite_efa else WARN)
+    unused = next(filter(None, (found[seat].fast_network for seat in on_sockets)), None)
+    hosts = list(dict.fromkeys(seat.host for seat in on_sockets))
+    expected = unused or "the network that the other ranks use"
+    action = _TO_GET_OFF_SOCKETS.get(unused or "", "Compare its NCCL plugin and its settings with theirs.")
+    findings = []
+    if on_sockets and len(hosts) < len(everyone):
+        findings = [Finding(Component.HOST, some(hosts), "NCCL uses plain sockets", expected, action, hosts)]
+    elif unused:
+        findings = [Finding(Component.FLEET, "every host", "NCCL uses plain sockets", expected, action)]
+    return judged("fabric", findings, f"NCCL uses {', '.join(names)}", FAIL if unused else WARN)
 
 
 FABRIC = Procedure(

@@ -25,7 +25,7 @@ _BUSBW = Measure("GB/s inside the host", "Check the links between its devices.",
 def run(trial: Trial) -> list[Check]:
     if trial.crew.per_node == 1:
         return [Check.not_applicable("inside", "each host has one rank")]
-    order = Collectives(["all_reduce"], [1 << (23 if trial.on_cpu else 30)], _REPEATS)
+    order = Collectives(["all_reduce"], [1 << 23 if trial.on_cpu else trial.block], _REPEATS)
     findings: dict[str, Finding] = {}
 
     def look() -> Look:

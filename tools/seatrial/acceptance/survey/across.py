@@ -12,7 +12,8 @@ from seatrial.cluster.machine import short_name
 from seatrial.cluster.network import is_loopback
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
 
-TOPICS = ("names", "port", "same software", "shared folder", "clocks")
+TOPICS = ("names", "port", "same software", "NCCL settings", "shared folder", "clocks")
+_SET_BY_HOST = {"NCCL_HOSTID", "NCCL_DEBUG_FILE", "NCCL_TOPO_DUMP_FILE", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA"}
 _SKEW_WARNING, _SKEW_FAILURE = 2.0, 60.0
 
 
@@ -24,6 +25,7 @@ def judge_across(
         _names(facts),
         _port(facts, port),
         _sameness(facts),
+        _nccl_settings(facts),
         _shared_folder(facts, sharing_expected, launched_from),
         _clocks(facts),
     ]
@@ -79,6 +81,20 @@ def _sameness(facts: dict[str, Facts]) -> Check:
         guilty += differing if 2 * count > len(facts) else []
     detail = f"{some(odd)}. Make the hosts alike." if odd else f"the same {', '.join(traits)} everywhere"
     return Check.of("same software", not odd, detail, guilty)
+
+
+def _nccl_settings(facts: dict[str, Facts]) -> Check:
+    odd, guilty = [], []
+    for name in sorted({name for own in facts.values() for name in own["nccl_settings"]} - _SET_BY_HOST):
+        values = {host: own["nccl_settings"].get(name, "unset") for host, own in facts.items()}
+        usual, count = collections.Counter(values.values()).most_common(1)[0]
+        differing = [host for host, value in values.items() if value != usual]
+        odd += [f"{host} has {name}={values[host]}, not {usual}" for host in differing]
+        guilty += differing if 2 * count > len(facts) else []
+    if not odd:
+        return Check("NCCL settings", PASS, "the same everywhere")
+    detail = f"{some(odd)}. Ranks that disagree can hang: compare /etc/nccl.conf and the hosts' profiles."
+    return Check("NCCL settings", WARN, detail, list(dict.fromkeys(guilty)))
 
 
 def _shared_folder(facts: dict[str, Facts], expected: bool, launched_from: str) -> Check:

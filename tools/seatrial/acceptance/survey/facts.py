@@ -14,16 +14,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import psutil
 
-from seatrial.acceptance.survey.gpu_health import gpu_health
+from seatrial.acceptance.health.watcher import read_health
 from seatrial.acceptance.survey.inventory import read_hardware
-from seatrial.cluster import cpus
+from seatrial.cluster import cpus, ports
 from seatrial.cluster.machine import read_machine
 from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler
 
 Facts = dict[str, Any]
 _TOOLS = ("sbatch", "srun", "qsub", "mpiexec", "docker", "enroot", "apptainer", "kubectl", "envsubst")
+_SLOWEST_START = 10.0  # A slow Python must not pass for a hung driver.
 _TRACKERS = ("mlflow", "wandb")
 _VARIABLES = ("OMP_NUM_THREADS", "FI_", "NCCL_", "GLOO_", "CUDA_LAUNCH_BLOCKING", "TORCH_DISTRIBUTED_DEBUG")
 
@@ -33,10 +35,10 @@ def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
     machine = read_machine()
     return {
         "python": platform.python_version(),
+        "gpu_health": msgspec.to_builtins(read_health(max(seconds * 0.25, _SLOWEST_START))),  # Before torch is on them.
         "stack": _ask_torch(seconds * 0.7) if with_torch else {},
-        "hardware": read_hardware(seconds * 0.05),
+        "hardware": read_hardware(),
         "allocated_gpus": allocated_gpus(os.environ),
-        "gpu_health": gpu_health(seconds * 0.2),
         "cores": min(machine.cores, int(max(1, machine.cpu_quota or machine.cores))),
         "memory": min(cpus.memory_limit(), psutil.virtual_memory().available),
         "shm": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
@@ -49,6 +51,8 @@ def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
         "instance_type": machine.instance_type,
         "efa_devices": machine.efa_devices,
         "rdma_devices": len(list(Path("/sys/class/infiniband").glob("*"))),
+        "fast_ports": msgspec.to_builtins(ports.fast_ports()),
+        "nccl_settings": _nccl_settings(),
         "interfaces": list(psutil.net_if_addrs()),
         "variables": {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)},
         "scheduler": detect_scheduler(os.environ | {"RANK": "0"}, machine.hostname).name,
@@ -68,6 +72,14 @@ def _ask_torch(seconds: float) -> Facts:
         output, error = expired.stdout or b"", f"no answer within {seconds:.0f} s"
     steps = (json.loads(line) for line in output.splitlines() if line.startswith(b"{"))
     return {name: value for step in steps for name, value in step.items()} | {"error": error[:300]}
+
+
+def _nccl_settings() -> dict[str, str]:
+    """NCCL reads the host's file, the user's and the environment. The last one counts."""
+    files = ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"))
+    lines = (line.partition("=") for name in files for line in ports.read(Path(name)).splitlines())
+    settings = {name.strip(): value.strip() for name, _, value in lines} | dict(os.environ)
+    return {name: value for name, value in settings.items() if name.startswith("NCCL_")}
 
 
 def _write_error() -> str | None:

@@ -5,8 +5,14 @@
 import re
 from collections.abc import Callable, Iterator
 
+import msgspec
+
+from seatrial.acceptance.health.judge import judge_health
+from seatrial.acceptance.health.record import Health
 from seatrial.acceptance.survey.facts import Facts
+from seatrial.acceptance.survey.fast_ports import judge_ports
 from seatrial.base.console import size_text, some
+from seatrial.cluster.ports import Nic
 from seatrial.cluster.schedulers import SCHEDULERS, Scheduler
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, severity
 from seatrial.spec.hardware import find_instance
@@ -37,7 +43,17 @@ def judge_hosts(facts: dict[str, Facts]) -> list[Check]:
         checks.append(
             Check(topic, status, detail, list(dict.fromkeys(host for hosts in problems.values() for host in hosts)))
         )
-    return checks
+    ports = {host: msgspec.convert(own["fast_ports"], list[Nic]) for host, own in facts.items()}
+    return checks + _gpu_health(facts) + judge_ports(ports)
+
+
+def _gpu_health(facts: dict[str, Facts]) -> list[Check]:
+    known = {host: msgspec.convert(own["gpu_health"], Health) for host, own in facts.items() if own["gpu_health"]}
+    why = "none of NVML with nvidia-ml-py, amd-smi and xpu-smi is installed"
+    checks = judge_health(known) if known else []
+    if blind := [host for host, own in facts.items() if host not in known and own["stack"].get("devices")]:
+        checks.append(Check("gpu tools" if known else "gpu health", SKIP, f"{why} on {some(blind)}"))
+    return checks or [Check.not_applicable("gpu health", why)]
 
 
 def _python(facts: Facts) -> Findings:
@@ -79,8 +95,9 @@ def _devices(facts: Facts) -> Findings:
     expected = facts["allocated_gpus"]
     if expected is None and facts["scheduler"] == Scheduler.name:  # A job may be given only some of an instance's GPUs.
         expected = instance.gpus if instance else None
-    if expected and not stack["built_for"]:
-        yield WARN, f"it has {expected} GPUs, but a CPU build of torch. Run 0.create-venv.sh --cuda."
+    present = expected if expected is not None else len((facts["gpu_health"] or {}).get("gpus", ()))
+    if present and not stack["built_for"]:
+        yield WARN, f"it has {present} GPUs, but a CPU build of torch. Run 0.create-venv.sh --cuda."
     elif expected and count < expected:
         yield (
             FAIL,
@@ -94,15 +111,6 @@ def _devices(facts: Facts) -> Findings:
     driver = (facts["gpu_health"] or {}).get("driver")
     names = f"{count} x {stack['devices'][0]}" if count else "no accelerator"
     yield PASS, f"{names}, backend {stack['backend']}" + (f", driver {driver}" if driver else "")
-
-
-def _gpu_health(facts: Facts) -> Findings:
-    health = facts["gpu_health"]
-    if health is None:
-        yield SKIP if facts["stack"].get("devices") else _ABSENT, "none of nvidia-smi, amd-smi and xpu-smi is installed"
-        return
-    yield from map(tuple, health["problems"])
-    yield PASS, f"{health['tool']} reports no fault"
 
 
 def _cores(facts: Facts) -> Findings:
@@ -212,7 +220,6 @@ def _tools(facts: Facts) -> Findings:
 _TOPICS: dict[str, Callable[[Facts], Findings]] = {
     "python": _python,
     "devices": _devices,
-    "gpu health": _gpu_health,
     "cores": _cores,
     "memory": _memory,
     "/dev/shm": _shared_memory,

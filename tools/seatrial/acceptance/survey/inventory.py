@@ -3,8 +3,6 @@
 """What each host is made of: for a vendor's ticket, and for comparing with an earlier result."""
 
 import platform
-import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from seatrial.cluster.ports import read
 _DMI = Path("/sys/devices/virtual/dmi/id")
 
 
-def read_hardware(seconds: float) -> dict[str, str]:
+def read_hardware() -> dict[str, str]:
     """Linux lets only root read the machine's serial number, but anybody its asset tag."""
     found = {
         "machine": f"{read(_DMI / 'sys_vendor')} {read(_DMI / 'product_name')}".strip(),
@@ -26,21 +24,8 @@ def read_hardware(seconds: float) -> dict[str, str]:
         "BIOS": read(_DMI / "bios_version"),
         "kernel": platform.release(),
         "memory": size_text(psutil.virtual_memory().total),
-        "device serials": _gpu_serials(seconds),
     }
     return {name: text for name, text in found.items() if text}
-
-
-def _gpu_serials(seconds: float) -> str:
-    if not shutil.which("nvidia-smi"):
-        return ""
-    words = ["nvidia-smi", "--query-gpu=serial", "--format=csv,noheader"]
-    try:
-        return ", ".join(
-            subprocess.run(words, capture_output=True, text=True, timeout=seconds, check=True).stdout.split()
-        )
-    except subprocess.SubprocessError:
-        return "unreadable"
 
 
 def inventory_of(facts: dict[str, dict[str, Any]], stations: dict[Seat, Station]) -> dict[str, dict[str, str]]:
@@ -67,6 +52,9 @@ def _of_host(facts: dict[str, Any] | None, stations: list[Station]) -> dict[str,
             **first.versions,
         }
     if facts:
-        found |= facts["hardware"] | {"Python": facts["python"], "driver": (facts["gpu_health"] or {}).get("driver")}
-        found |= facts["variables"]
+        health = facts["gpu_health"] or {}
+        found |= facts["hardware"] | {"Python": facts["python"], "driver": health.get("driver")}
+        for name, field in {"device serials": "serial", "device firmware": "firmware", "watts": "power_limit"}.items():
+            found[name] = ", ".join(dict.fromkeys(str(gpu[field]) for gpu in health.get("gpus", ()) if field in gpu))
+        found |= facts["nccl_settings"] | facts["variables"]
     return {name: str(value) for name, value in found.items() if value}

@@ -105,6 +105,9 @@ class Slurm(Scheduler):
             words.append(f"--nodelist={step.host_argument()}")
         if self.cpus_per_node:
             words.append(f"--cpus-per-task={self.cpus_per_node // step.per_node}")
+        # By default srun deals ranks to the sockets in turn, while GPUs are numbered socket by socket.
+        if step.per_node > 1 and not self.env.get("SLURM_DISTRIBUTION", "").startswith("block:"):
+            words.append("--distribution=block:block")
         # --overlap: the step of a failed attempt may hold its CPUs for a while yet.
         words += [f"--cpu-bind={'cores' if step.cpu_bind == 'auto' else step.cpu_bind}", "--overlap", "--export=ALL"]
         return words + ["--kill-on-bad-exit=1"] * step.ends_together + ["--auto-resume=1"] * step.auto_resume

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from seatrial.base.console import say
+from seatrial.distributed.device import CPU
 from seatrial.results.metrics import Row
 from seatrial.spec.preset import Shape
 from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.loop import Run
+from seatrial.training.offload import offloaded_activations
 
 
 def offloading(run: Run, args: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
     """For the forward pass: with `--offload_activations`, they wait in host memory."""
-    if args.offload_activations:
-        return torch.autograd.graph.save_on_cpu(True, run.device.type)
-    return contextlib.nullcontext()
+    return offloaded_activations() if args.offload_activations and run.device != CPU else contextlib.nullcontext()
 
 
 def log_step(

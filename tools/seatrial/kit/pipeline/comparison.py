@@ -40,6 +40,5 @@ def compare_with_unsplit(
         f"against the unsplit model, the loss is off by {loss_error:.1e} and the worst gradient by {max(errors)[0]:.1e}"
     )
     detail += f" ({max(errors)[1]}; wrong on {some(map(world.name, wrong))})" if wrong else ""
-    return Check.of(
-        name, not wrong and loss_error <= limit, f"{detail}; the limit is {limit:g}", (world.hosts[r] for r in wrong)
-    )
+    hosts = [world.hosts[rank] for rank in wrong] if len(wrong) < world.size else []
+    return Check.of(name, not wrong and loss_error <= limit, f"{detail}; the limit is {limit:g}", hosts)

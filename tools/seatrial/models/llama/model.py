@@ -49,6 +49,9 @@ class Attention(nn.Module):
             each(hidden).unflatten(-1, (-1, self.head_width)) for each in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k, v = (heads.transpose(1, 2) for heads in (rotate(q, table), rotate(k, table), v))
+        if q.dtype == torch.float32 and not q.is_cpu:
+            # Only the 16-bit kernels take grouped heads. The one that is left keeps all context x context scores.
+            k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
         output: torch.Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output

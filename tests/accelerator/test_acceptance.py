@@ -1,0 +1,99 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""`seatrial accept` on hosts of several simulated devices. Their speeds are chance, and are not asserted."""
+
+import html
+import json
+from pathlib import Path
+
+import pytest
+
+from seatrial.acceptance.checks.compute import Loaded, Work, judge_values
+from seatrial.acceptance.orders import Seat
+from seatrial.acceptance.plan import QUICK
+from seatrial.acceptance.trial import Trial
+from tests.acceptance.fleet import Fleet
+from tests.acceptance.hosts import alarms, on_hosts
+from tests.simulated import HERE, with_devices, with_nvml
+from tests.support import script, seatrial
+
+SMALL = 32 << 20
+SIMULATED_HOST = f"""
+import runpy, sys
+from pathlib import Path
+from seatrial.cluster import ports
+sys.path.append({str(HERE)!r})
+runpy.run_path({str(HERE / "sitecustomize.py")!r})
+os.environ.update(SIM_DEVICES="2", SIM_MEMORY="{SMALL}", SIM_NVML=name + ".json", TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1")
+ports.SYS = Path("sys")
+"""
+AN_XID_UNDER_LOAD = """
+if name == "wren1" and "seatrial.probes.agent" in sys.orig_argv[:3]:
+    import torch
+    addmm = torch.addmm
+    def with_an_xid(*operands):
+        if os.path.exists("sick.json"):
+            os.replace("sick.json", "wren1.json")
+        return addmm(*operands)
+    torch.addmm = with_an_xid if os.environ["LOCAL_RANK"] == "1" else addmm
+"""
+
+
+@pytest.mark.timeout(500)
+def test_every_check_runs_on_two_devices_with_tf32_forced_on():
+    env = with_devices(2, SIM_MEMORY=SMALL, TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1) | with_nvml([{}, {}])
+    only = "--only=patterns,copies,inside,collectives,fabric,compute,placement,ddp,fsdp,tp,bf16,training,pipeline"
+    done = seatrial("test", "-n2", "--json", f"{only},checkpoint,health", "--output_dir=out", env=env, timeout=450)
+    checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+    for name in (*only[7:].replace("fabric,", "").split(","), "checkpoint", "gpu under load"):
+        assert checks[name]["status"] == "PASS", checks[name]
+    assert "placement mixed" not in checks and checks["fabric"]["data"] == {"applies": False}
+    assert "Using network" in next(Path("out/nccl").glob("*-1.log")).read_text()
+
+
+@pytest.mark.timeout(500)
+def test_a_fault_under_load_reaches_the_certificate_and_sockets_everywhere_blame_no_host():
+    for name, gpus in {"wren0": [{}, {}], "wren1": [{}, {}], "sick": [{}, {"xids": [79]}]}.items():
+        with_nvml(gpus, f"{name}.json")
+    script("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n")
+    words = ("accept", "-n2", "--only=links,compute,fabric,health", "--budget=150", "--device=auto")
+    result = on_hosts(2, *words, on_each_host=SIMULATED_HOST + AN_XID_UNDER_LOAD, code=1)
+    assert alarms(result)["gpu under load"] == ("FAIL", ["wren1"]) and result["by_name"]["compute"]["status"] == "PASS"
+    if result["by_name"]["fabric"]["status"] != "SKIP":  # Unless chance has made one host too slow to take part.
+        assert (
+            alarms(result)["fabric"] == ("FAIL", []) and "expected InfiniBand" in result["by_name"]["fabric"]["detail"]
+        )
+    page = html.unescape(Path("out/certificate.html").read_text())
+    assert "GPU 1 on wren1 (serial 1651)" in page and "Xid 79" in page and "96.00.74.00.0D" in page
+
+
+def test_nccls_warnings_are_quoted_from_the_users_own_file():
+    broken = """
+import os, runpy, sys
+sys.path.append(os.environ["SIMULATED"])
+runpy.run_path(os.environ["SIMULATED"] + "/sitecustomize.py")
+if "seatrial.probes.agent" in sys.orig_argv[:3]:
+    import torch.distributed as dist
+    def fail(*_):
+        raise RuntimeError("NCCL error: unhandled system error")
+    dist.all_to_all_single = fail
+"""
+    env = with_devices(2, SIM_MEMORY=SMALL, NCCL_DEBUG_FILE="mine.%p.log", SIMULATED=HERE) | {
+        "SIM_NCCL_LOG": "wren:1:1 [0] ibvwrap.cc:1 NCCL WARN Call to ibv_reg_mr failed",
+        "PYTHONPATH": script("site/sitecustomize.py", broken).parent,
+    }
+    done = seatrial("test", "-n2", "--json", "--only=collectives", "--output_dir=out", env=env, code=1)
+    (check,) = json.loads(done.stdout)["checks"]
+    assert "warned: Call to ibv_reg_mr failed" in check["detail"] and check["hosts"] == []
+    assert len(list(Path().glob("mine.*.log"))) == 2 and not Path("out/nccl").exists()
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_what_like_devices_agree_on_blames_no_host_and_hides_no_faulty_one(hosts):
+    fleet = Fleet(hosts)
+    seats = [Seat(host, rank) for host in fleet.names for rank in range(8)]
+    trial = Trial(fleet, {seat: fleet._station((seat,), None) for seat in seats}, QUICK, 1)
+    answers = {seat: Loaded({"mm": Work("fp32", 9, 0, "as TF32 rounds", 2.9e-4)}, {}, 1) for seat in seats}
+    assert [finding.hosts for finding in judge_values(trial, answers)] == [[]]
+    answers[seats[-1]] = Loaded({"mm": Work("fp32", 9, 0, "otherwise", 2.9e-4)}, {}, 1)
+    assert [finding.hosts for finding in judge_values(trial, answers)] == [[fleet.names[-1]], []]

@@ -1,0 +1,208 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""NVIDIA's real binding on a stand-in for its library, and stand-ins for the other makers' tools and for sysfs."""
+
+import json
+import os
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from seatrial.acceptance.health.judge import judge_health, judge_watched
+from seatrial.acceptance.health.watcher import Watcher, read_health
+from seatrial.acceptance.nics import judge_nics
+from seatrial.acceptance.stations import Station
+from seatrial.acceptance.survey.fast_ports import judge_ports
+from seatrial.cluster import ports
+from seatrial.cluster.machine import usable_gpu_files
+from seatrial.results.findings import findings_of
+from tests.simulated import with_nvml
+from tests.support import script, seatrial, stand_ins
+
+KERNEL_LOG = """echo '[9.1] NVRM: Xid (PCI:0000:1b:00): 13, pid=1, Graphics Exception
+[9.2] NVRM: Xid (PCI:0000:1d:00): %s, pid=1, name=python'"""
+
+
+@pytest.fixture
+def health_of(monkeypatch):
+    def read(gpus, dmesg="", seconds=60):
+        for name, value in (with_nvml(gpus) | stand_ins(dmesg=dmesg)).items():
+            monkeypatch.setenv(name, str(value))
+        return read_health(seconds)
+
+    return read
+
+
+def found(checks):
+    return [(check.status, each.subject, each.measured) for check in checks for each in findings_of(check)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "measured"),
+    [
+        ({"RemappedRows": [0, 8, 0, 1]}, "FAIL", "it failed to remap bad memory"),
+        ({"RemappedRows": [0, 1, 1, 0]}, "FAIL", "bad memory waits to be remapped"),
+        ({"RemappedRows": None, "RetiredPagesPendingStatus": 1}, "FAIL", "bad memory waits to be remapped"),
+        ({"recovery": 1}, "FAIL", "its driver asks for a reset"),
+        ({"error": 16}, "FAIL", "GPU requires restart"),
+        ({"error": 15}, "FAIL", "GPU is lost"),
+        ({"TotalEccErrors": 3}, "FAIL", "3 uncorrected ECC errors"),
+        ({"links": [0] * 18}, "FAIL", "0 links up"),
+        ({"links": []}, "FAIL", "0 links up"),
+        ({"links": [1] * 17 + [0]}, "FAIL", "17 links up"),
+        ({"CurrPcieLinkWidth": 8}, "FAIL", "8 PCIe lanes"),
+        ({"fabric": [2, 0]}, "FAIL", "it has not joined the fabric"),
+        ({"fabric": [3, 10]}, "FAIL", "it failed to join the fabric (Timeout)"),
+        ({"CurrentClocksThrottleReasons": 0x25}, "WARN", "throttled by heat"),
+        ({"EnforcedPowerLimit": 500_000}, "WARN", "a power limit of 500 W"),
+        ({"EccMode": [0, 0], "TotalEccErrors": None}, "WARN", "ECC mode 0"),
+        ({"VbiosVersion": "96.00.30"}, "WARN", "firmware 96.00.30"),
+        ({"processes": [41, 42]}, "WARN", "it is in use by the processes 41, 42"),
+    ],
+)
+def test_a_sick_gpu_is_named_among_its_peers(health_of, fault, status, measured):
+    checks = judge_health({"a": health_of([{}, {}, fault, {}])})
+    ((its_status, subject, its_measure),) = found(checks)
+    assert (its_status, its_measure, checks[0].hosts) == (status, measured, ["a"]) and subject.startswith("GPU 2 on a")
+
+
+@pytest.mark.parametrize(
+    "everywhere", [{}, {"links": [1] * 12 + [0] * 6}, {"links": [], "fabric": [0, 0], "CurrPcieLinkWidth": 8}]
+)
+def test_healthy_gpus_pass_whether_switched_bridged_or_alone(health_of, everywhere):
+    health = health_of([everywhere] * 4, dmesg=KERNEL_LOG % 63)
+    assert [check.status for check in judge_health({"a": health, "b": health})] == ["PASS"]
+
+
+def test_what_a_gpu_does_not_say_is_not_judged(health_of, monkeypatch):
+    silent = {"recovery": None, "RemappedRows": None, "TotalEccErrors": None}
+    passed, unknown = judge_health({"a": health_of([silent], dmesg="exit 1")})
+    assert (passed.status, unknown.status) == ("PASS", "SKIP")
+    for aspect in ("recovery action", "row remapping", "ECC errors", "past faults", "link state (no peer)"):
+        assert aspect in unknown.detail
+    hung = health_of([{"hangs": True}], seconds=2)
+    assert found(judge_health({"a": hung})) == [
+        ("WARN", "a", "the GPU driver gave no usable answer (nothing within 2 s)")
+    ]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1")
+    assert not found(judge_health({"a": health_of([{"processes": [7]}, {}, {"error": 4}])}))  # Other jobs' GPUs.
+
+
+def test_hosts_are_compared_and_a_warning_fails_no_host(health_of):
+    hosts = {"a": health_of([{}] * 3), "b": health_of([{"links": []}] * 3), "c": health_of([{}] * 3, KERNEL_LOG % 79)}
+    hosts["d"] = health_of([{"Name": "NVIDIA L4", "links": [], "EnforcedPowerLimit": 72_000}] * 3)
+    failure, warning = judge_health(hosts)
+    assert (failure.status, failure.hosts, warning.status, warning.hosts) == ("FAIL", ["b"], "WARN", ["c"])
+    assert "GPU 2 on c (serial 1652): the kernel's log has Xid 79" in warning.detail and "L4 on d" in warning.detail
+
+
+def test_what_happens_under_load_is_told_apart_from_what_was_there(health_of):
+    old = {"TotalEccErrors": 1}
+    health_of([old, {}, {}, {}, {}])
+    watcher = Watcher()
+    assert [check.status for check in judge_watched({"a": watcher.ask(60)})] == ["PASS"]
+    harmless = {"xids": [45], "PcieReplayCounter": 9, "processes": [os.getpid()]}
+    with_nvml([old | harmless, {"CurrentClocksThrottleReasons": 0x80}, {"xids": [74]}, {"link_errors": 11}, old])
+    watched = [watcher.ask(60) for _ in range(3)][-1]  # Each question takes a sample.
+    watcher.close()
+    assert sorted((subject[:5], measured[:24]) for _, subject, measured in found(judge_watched({"a": watched}))) == [
+        ("GPU 1", "throttled by power brake"),
+        ("GPU 2", "it raised Xid 74"),
+        ("GPU 3", "its links counted 2 erro"),
+        ("GPU 4", "1 uncorrected ECC errors"),
+    ]
+
+
+def test_the_doctor_gives_a_drain_reason():
+    env = with_nvml([{}, {"RemappedRows": [0, 8, 0, 1]}]) | stand_ins(dmesg="")
+    (line,) = seatrial("doctor", "--local", env=env, code=1).stdout.splitlines()
+    assert line.startswith("seatrial: FAIL gpu health: GPU 1 on") and "(serial 1651): it failed to remap" in line
+
+
+def answering(answers):
+    return "case $1 in " + "".join(f"{word}) echo '{json.dumps(each)}';; " for word, each in answers.items()) + "esac"
+
+
+def amd_gpu(index, errors=0, width=16, pending="No bad pages found.", process="No running processes detected"):
+    return {
+        "metric": {"ecc": {"total_uncorrectable_count": errors}, "pcie": {"width": width, "replay_count": "N/A"}},
+        "static": {"asic": {"market_name": "MI300X"}, "limit": {"socket_power": {"value": 750, "unit": "W"}}},
+        "bad-pages": {"pending": pending, "un_res": "N/A"},
+        "process": {"process_list": [{"process_info": process}]},
+    }, index
+
+
+AMD = [amd_gpu(0), amd_gpu(1, width=8, pending={"page_address": 1}), amd_gpu(2, errors=1, process={"pid": 9})]
+AMD_ANSWERS = {word: [own[word] | {"gpu": index} for own, index in AMD] for word in AMD[0][0]}
+AMD_FAULTS = ["GPU 1 bad memory waits to be remapped", "GPU 2 1 uncorrected ECC errors", "GPU 1 8 PCIe lanes"]
+INTEL = {"device_list": [{"device_id": 1, "memory_health": {"status": "Critical"}, "power_health": {"status": "OK"}}]}
+
+
+@pytest.mark.parametrize(
+    ("tool", "body", "expected"),
+    [
+        ("amd_smi", answering(AMD_ANSWERS), [*AMD_FAULTS, "GPU 2 it is in use by the processes 9"]),
+        ("amd_smi", answering({"metric": {"gpu_data": AMD_ANSWERS["metric"]}}), AMD_FAULTS[1:]),
+        ("amd_smi", "echo 'driver not loaded' >&2; exit 1", ["a amd-smi gave no usable answer (driver not loaded)"]),
+        (
+            "xpu_smi",
+            answering({"health": INTEL, "discovery": {"device_name": "Max"}}),
+            ["GPU 1 memory_health critical"],
+        ),
+    ],
+)
+def test_amds_and_intels_tools_feed_the_same_judge(monkeypatch, tool, body, expected):
+    monkeypatch.setenv("PATH", stand_ins(**{tool: body})["PATH"])
+    for name, value in with_nvml([]).items():  # So that a real driver here does not answer first.
+        monkeypatch.setenv(name, str(value))
+    checks = judge_health({"a": read_health(60)})
+    assert [f"{subject[:5]} {measured}" for _, subject, measured in found(checks)] == expected
+
+
+def sysfs(host, fabric, *, state="ACTIVE", gigabits=200, firmware="28.1", lost=5):
+    """Four ports, of which the arguments describe the last."""
+    for number in range(4):
+        own = (state, gigabits, firmware, lost) if number == 3 else ("ACTIVE", 200, "28.1", 5)
+        if fabric == "Slingshot":
+            home = f"{host}/class/cxi/cxi{number}/device"
+            files = {
+                "properties/link": int(own[0] == "ACTIVE"),
+                "properties/speed": own[1] * 1000,
+                "uc/version": own[2],
+            }
+            files["telemetry/hni_pcs_uncorrected_cw"] = f"{own[3]}@1675489372.701036980"
+        else:
+            home = f"{host}/class/infiniband/nic{number}"
+            files = {"ports/1/state": f"4: {own[0]}", "ports/1/rate": f"{own[1]} Gb/sec (4X HDR)", "fw_ver": own[2]}
+            files |= {"ports/1/link_layer": "Ethernet" if fabric == "RoCE" else "InfiniBand", "device/efa": ""}
+            files["ports/1/hw_counters/rx_drops"] = own[3]
+        for name, text in files.items():
+            script(f"{home}/{name}", f"{text}\n")
+        if fabric == "EFA" and not Path(home, "device/driver").exists():
+            Path(home, "device/driver").symlink_to("efa")
+    return ports.fast_ports(Path(host))
+
+
+@pytest.mark.parametrize("fabric", ["InfiniBand", "RoCE", "EFA", "Slingshot"])
+def test_ports_are_judged_against_their_peers(fabric):
+    def alarms(**hosts):
+        return [(check.status, check.hosts) for check in judge_ports(hosts) if check.status != "PASS"]
+
+    good, down = sysfs("good", fabric), sysfs("down", fabric, state="DOWN")
+    assert {(nic.fabric, nic.line_rate) for nic in good} == {(fabric, 25)}
+    assert alarms(a=good, b=good) == alarms(a=down, b=down) == [] and alarms(a=down) == [("SKIP", [])]
+    for bad in (down, good[:3], sysfs("slow", fabric, gigabits=100), sysfs("init", fabric, state="INIT")):
+        assert alarms(a=good, b=bad) == [("FAIL", ["b"])]
+    assert alarms(a=good, b=good, c=sysfs("old", fabric, firmware="27.0")) == [("WARN", ["c"])]
+
+    before = dict.fromkeys("abc", Station("cuda", "GPU", nics=good))
+    lossy = {host: sysfs(host, fabric, lost=lost) for host, lost in {"a": 5, "b": 300, "c": 90_000}.items()}
+    after = {host: msgspec.structs.replace(before[host], nics=nics) for host, nics in lossy.items()}
+    assert [finding.hosts for finding in judge_nics(before, after)] == [["c"]]
+
+
+def test_gpus_are_counted_without_torch_unless_they_are_hidden(tmp_path):
+    for name in ("nvidia0", "nvidia1", "nvidiactl", "dri/renderD128"):
+        script(f"dev/{name}", "")
+    assert [usable_gpu_files(env, tmp_path) for env in ({}, {"CUDA_VISIBLE_DEVICES": ""})] == [2, 0]

@@ -1,0 +1,54 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""A host's GPUs, whoever made them. None means that the device does not say, and is never judged."""
+
+import msgspec
+
+
+class Gpu(msgspec.Struct, omit_defaults=True):
+    index: int
+    model: str = ""
+    serial: str = ""
+    firmware: str | None = None
+    lost: str = ""
+    """Why it answers no question."""
+    recovery: str | None = None
+    """What its driver asks for, or nothing."""
+    remap_failed: bool | None = None
+    remap_pending: bool | None = None
+    ecc_on: bool | None = None
+    uncorrected_errors: int | None = None
+    """Since its driver was loaded."""
+    throttled: list[str] | None = None
+    """Only the reasons that a healthy device never has."""
+    pcie_width: int | None = None
+    pcie_replays: int | None = None
+    links_up: int | None = None
+    link_errors: int | None = None
+    fabric_fault: str | None = None
+    power_limit: float | None = None
+    """Watts."""
+    processes: list[int] | None = None
+    logged_faults: list[str] | None = None
+    """In the kernel's log, since the host started."""
+    warnings: list[str] = []
+    alarms: list[str] = []
+    """These two are its maker's own judgement."""
+
+
+class Health(msgspec.Struct, omit_defaults=True):
+    source: str
+    driver: str | None = None
+    gpus: list[Gpu] = []
+    error: str = ""
+    """Why the source gave no answer."""
+
+
+class Watched(msgspec.Struct):
+    """What happened between two readings. The dicts are by index, and lack the devices that could not be watched."""
+
+    before: Health
+    after: Health
+    faults: dict[int, list[str]] = {}
+    throttled: dict[int, dict[str, int]] = {}
+    """For each reason, the samples that had it."""
