@@ -99,6 +99,16 @@ def losses_of(folder):
     return [row["loss"] for row in rows_of(folder)]
 
 
+def flip_a_bit(path, position=None, bit=0):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if position is None else position] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def snapshot_of(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def script(path, text):
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

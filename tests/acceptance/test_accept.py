@@ -147,13 +147,19 @@ def test_names_stay_text_in_the_certificate_and_its_commands(monkeypatch):
     values = {f"h{number}": 1.0 + number for number in range(40)} | {odd: 0.5}
     check = judged("links", [finding], "", charts={odd: Chart(values, 0.9)}, procedure="links")
     summary = {
-        "started": 0,
         "seconds": 1,
         "good_hosts": ["b"],
         "good_hosts_pass": True,
         "inventory": {odd: {odd: odd}, "b": {}},
     }
-    Result("accept", [check], {"budget": 60}, topology={"local_world_size": 1}, summary=summary).write(Path())
+    Result(
+        "accept",
+        [check],
+        {"budget": 60},
+        topology={"local_world_size": 1},
+        summary=summary,
+        started="1970-01-01T00:00:00Z",
+    ).write(Path())
     result = read_result(Path())
     page = certificate(result)
     assert "<script" not in page and "http" not in page.replace("http-equiv", "") and "The other 17 hosts" in page

@@ -20,7 +20,7 @@ from seatrial.probes.fabric import transport_in
 from seatrial.results.baseline import compare_speeds
 from seatrial.results.result import Check, Result
 from tests.acceptance.hosts import alarms, on_hosts
-from tests.support import SEATRIAL, background, result_of, run, seatrial, wait_for
+from tests.support import SEATRIAL, background, result_of, run, script, seatrial, wait_for
 
 BY_DEFAULT = [name for name, each in PROCEDURES.items() if each.in_test]
 
@@ -112,11 +112,52 @@ def test_a_soak_judges_the_speeds_of_every_round():
     assert after(100, 10, 100) == (["PASS"], "FAIL")
 
 
+FORGETS_THE_OPTIMIZER = """
+import os, sys
+if os.environ.get("SEATRIAL_ATTEMPT") == "1" and sys.orig_argv[1].endswith("train.py"):
+    from seatrial.training.checkpointer import Checkpointer
+    load = Checkpointer.load
+    def load_and_forget(self, source):
+        state = load(self, source)
+        self._weights.optimizers["optimizer"].state.clear()
+        return state
+    Checkpointer.load = load_and_forget
+"""
+ROTTING_DISK = """
+import pathlib
+rename = pathlib.Path.rename
+def rename_and_rot(self, target):
+    for shard in self.glob("__0_0.distcp") if self.suffix == ".partial" and "12" not in self.name else ():
+        data = bytearray(shard.read_bytes())
+        data[len(data) // 2] ^= 1
+        shard.write_bytes(data)
+    return rename(self, target)
+pathlib.Path.rename = rename_and_rot
+"""
+
+
+def with_fault(source):
+    return {"PYTHONPATH": script("site/sitecustomize.py", source).parent}
+
+
 @pytest.mark.timeout(400)
-def test_the_recovery_drill_passes_and_can_fail():
-    assert "with equal losses" in " ".join(seatrial("test", "-n", 2, "--device=cpu", "--only=recovery").stdout.split())
-    failed = seatrial("test", "-n", 2, "--device=cpu", "--only=recovery", "--inject=nan:rank=1", code=1)
-    assert "--exclude=" in failed.stdout
+def test_the_recovery_drill_passes_and_can_fail_in_one_folder():
+    words = ("test", "--device=cpu", "--only=recovery", "--output_dir=out")
+    assert "with equal losses" in " ".join(seatrial(*words, "-n", 2).stdout.split())
+    assert "--exclude=" in seatrial(*words, "-n", 2, "--inject=nan:rank=1", code=1).stdout
+    seatrial(*words, "-n", 1, env=with_fault(FORGETS_THE_OPTIMIZER), code=1)
+    assert "losses differ" in result_of("out")["by_name"]["recovery"]["detail"]
+
+
+def test_a_file_system_that_changes_a_bit_fails_the_checkpoint_and_the_recovery_and_no_host():
+    words = ("test", "-n", 1, "--device=cpu", "--only=checkpoint,recovery", "--output_dir=out")
+    seatrial(*words, env=with_fault(ROTTING_DISK), code=1)
+    checks = result_of("out")["by_name"]
+    assert alarms(result_of("out")) == dict.fromkeys(("checkpoint", "recovery"), ("FAIL", []))
+    assert (
+        "__0_0.distcp has changed" in checks["checkpoint"]["detail"]
+        and "did not resume" in checks["recovery"]["detail"]
+    )
 
 
 def test_a_baseline_fails_speed_and_not_correctness():

@@ -116,12 +116,13 @@ def test_a_really_full_disk_keeps_the_earlier_checkpoint_and_a_read_only_one_is_
         "--checkpoint_freq=2",
         "--checkpoint_keep=1",
         "--max_steps=6",
-        "--output_dir=out",
+        "--output_dir=disk/out",
     )
     run("mount", "-t", "tmpfs", "-o", "size=7m", "none", "disk")
     try:
         assert "Traceback" not in Job(2, *flags).finish(1)
-        assert "No space left" in result_of("out")["by_name"]["storage"]["detail"]
+        assert "No space left" in result_of("disk/out")["by_name"]["storage"]["detail"]
+        assert not list(Path("disk").glob("*.partial"))
         run("mount", "-o", "remount,ro", "disk")
         assert "Read-only file system" in " ".join(Job(2, *flags).finish(1).split())
         run("mount", "-o", "remount,rw,size=30m", "disk")

@@ -14,8 +14,9 @@ from seatrial.results.result import read_result
 from seatrial.spec.case import Case
 from seatrial.spec.preset import Preset
 from seatrial.spec.records import load
+from seatrial.training.checkpoint_files import defect, read_metadata
 from tests.ranks import Job
-from tests.support import DDP, FSDP, PIPELINE, losses_of, result_of, rows_of, seatrial
+from tests.support import DDP, FSDP, PIPELINE, flip_a_bit, losses_of, result_of, rows_of, seatrial
 
 # A snapshot of the narrowest model on offer takes 8 MB.
 NARROW = "import runpy; case = runpy.run_path({!r}); case['WIDTHS']['debug'] = 16; case['main']()"
@@ -50,6 +51,14 @@ def test_a_stopped_run_resumes_with_the_same_losses(case, shipped, whose):
     assert rows_of(case)[: len(before)] == before and rows_of(case)[-1].keys() >= before[-1].keys()
     # Another CPU rounds differently.
     assert losses_of(case) == pytest.approx(json.loads(Path("losses.json").read_text())[case], rel=1e-4)
+
+
+def test_a_released_checkpoint_is_verified_as_far_as_its_own_crcs_go():
+    path = max(Path("fsdp/checkpoints").glob("step-*"))
+    assert defect(path, 0) is None
+    entry = max(read_metadata(path).storage_data.values(), key=lambda each: each.length)
+    flip_a_bit(path / entry.relative_path, entry.offset + entry.length // 2)
+    assert defect(path, 0) == f"{entry.relative_path} has changed since it was saved"
 
 
 def test_results_descriptions_and_rows_open_whole():

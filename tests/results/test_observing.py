@@ -23,7 +23,7 @@ from seatrial.results.result import Check, Result
 from seatrial.spec.hardware import published_peak_flops
 from seatrial.training.profiler import covered
 from tests.ranks import Job
-from tests.support import DDP, FSDP, NOWHERE, free_port, result_of, rows_of, seatrial, serving, wait_for
+from tests.support import DDP, FSDP, NOWHERE, free_port, result_of, rows_of, script, seatrial, serving, wait_for
 
 DIGITS = (DDP, "--device=cpu", "--dataset=digits", "--checkpoint_path={output_dir}/s.pt", "--output_dir=out")
 LLAMA = (FSDP, "--device=cpu", "--bf16=0", "--hidden_width=32", "--max_context_width=16", "--output_dir=out")
@@ -248,7 +248,7 @@ def test_the_benchmark_goes_on_past_failures_and_flags_regressions():
         topology={"device": "cpu"},
     )
     fast.write(Path("earlier"))
-    # Only the ddp case reaches step 100.
+    killing = "import os, sys\nif sys.orig_argv[1].endswith('ddp.py'):\n    os.kill(os.getpid(), 9)\n"
     done = seatrial(
         "benchmark",
         "--scale=1,2",
@@ -256,7 +256,7 @@ def test_the_benchmark_goes_on_past_failures_and_flags_regressions():
         "--output_dir=out",
         "--",
         "--device=cpu",
-        "--inject=kill:rank=0,step=100",
+        env={"PYTHONPATH": script("site/sitecustomize.py", killing).parent},
         code=1,
         timeout=500,
     )

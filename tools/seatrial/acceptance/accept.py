@@ -65,7 +65,6 @@ class Acceptance:
     def run(self) -> Failure | None:
         """Fills in the result. Returns the signal's failure, if one stopped it."""
         result, stop = self._result, None
-        result.summary["started"] = time.time()
         try:
             self._run()
         except OutOfTime:

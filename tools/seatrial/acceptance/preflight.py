@@ -13,7 +13,7 @@ from seatrial.cluster.variables import job_context
 from seatrial.launch.session import Session
 from seatrial.protocol import JobContext, Kind
 from seatrial.results.certificate import write_acceptance
-from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
+from seatrial.results.folder import fresh_verdict, new_run_id, unused_folder
 from seatrial.results.result import FAIL, Result
 
 
@@ -37,8 +37,7 @@ def preflight(session: Session, budget: float, device: str) -> None:
         if code := acceptance.follow():
             raise Failure("the preflight failed: see node 0's log", kind=Kind.VERDICT, exit_code=code)
         return
-    set_result_aside(folder)
-    with acceptance.deployment as deployment:
+    with fresh_verdict(folder), acceptance.deployment as deployment:
         stop = acceptance.run()
         acceptance.conclude()
         write_acceptance(result, folder)

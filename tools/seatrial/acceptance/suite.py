@@ -12,7 +12,7 @@ from seatrial.acceptance.trial import Procedure, Stage, Trial
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.protocol import Kind
-from seatrial.results.result import SKIP, WARN, Check, Result, severity
+from seatrial.results.result import FAIL, SKIP, WARN, Check, Result, severity
 from seatrial.spec.fault import Fault
 from seatrial.spec.floors import Floors
 
@@ -67,6 +67,10 @@ class Suite:
             if procedure.name not in self._rounds:
                 why = stop.message if stop else "no rank is left"
                 self._soak.keep(Check(procedure.name, SKIP, f"not run: {why}"))
+        # A check that launches a case hands the fault on, and there the steps are the case's.
+        is_handed_on = any(each.stage is Stage.LAUNCHES for each in deployment.procedures)
+        if self._fault and self._fault.step > self._begun and not (stop or is_handed_on):
+            self._soak.keep(Check("inject", FAIL, f"{self._fault} was never planted: only {self._begun} checks ran"))
         self._result.checks = list(self._soak.checks.values())
         self._result.summary["rounds"] = max(self._rounds.values(), default=0)
         if stop:

@@ -4,12 +4,16 @@
 
 import contextlib
 import io
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TextIO
 
 _LOG_PROGRESS_SECONDS = 15.0
 _STYLES = {"PASS": "green", "WARN": "yellow", "FAIL": "bold red", "SKIP": "dim", "INTERRUPTED": "yellow"}
+
+output_errors: list[OSError] = []
 
 
 def use_utf8() -> None:
@@ -19,15 +23,28 @@ def use_utf8() -> None:
 
 
 def say(text: str) -> None:
-    """One write a line, so that lines from several ranks do not mix."""
-    sys.stdout.write(text + "\n")
-    sys.stdout.flush()
+    _write(sys.stdout, text + "\n")
 
 
 def tell(text: str) -> None:
     """A remark about the work, kept out of its output."""
-    sys.stderr.write(f"seatrial: {text}\n")
-    sys.stderr.flush()
+    _write(sys.stderr, f"seatrial: {text}\n")
+
+
+def flush() -> None:
+    _write(sys.stdout, "")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """One write a line, so that lines from several ranks do not mix. The work goes on if nobody reads them."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            output_errors.append(error)
+            tell(f"error: the rest of the output is lost: {error.strerror}")
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,8 @@
 """Writing files so that readers see them whole or not at all."""
 
 import contextlib
+import errno
+import itertools
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -11,6 +13,14 @@ from typing import BinaryIO
 
 from seatrial.base.errors import Failure
 from seatrial.protocol import Kind
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space, or inodes: see df and df -i.",
+    errno.EDQUOT: "Free some of your quota.",
+    errno.EFBIG: "Raise the limit on a file's size: see ulimit -f.",
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a writable folder."),
+    **dict.fromkeys((errno.EEXIST, errno.ENOTDIR), "A file stands where a folder must be."),
+}
 
 
 @contextlib.contextmanager
@@ -37,10 +47,25 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
 
 
 def write_failure(path: Path, error: OSError) -> Failure:
-    return Failure(
-        f"cannot write {path}: {error.strerror or error}. Free some space, or choose a writable folder.",
-        kind=Kind.STORAGE,
-    )
+    advice = _ADVICE.get(error.errno or 0, "")
+    return Failure(f"cannot write {path}: {error.strerror or error}. {advice}".strip(), kind=Kind.STORAGE)
+
+
+def set_aside(path: Path) -> list[tuple[Path, Path]]:
+    """Rename `path` to NAME.previous, and an earlier one of that name to the next free number. Returns the moves."""
+    previous = path.with_name(f"{path.stem}.previous{path.suffix}")
+    numbered = (previous.with_name(f"{path.stem}.previous.{number}{path.suffix}") for number in itertools.count(1))
+    if not os.path.lexists(path):
+        return []
+    moves = [(path, previous)]
+    if os.path.lexists(previous):
+        moves.insert(0, (previous, next(each for each in numbered if not os.path.lexists(each))))
+    try:
+        for old, new in moves:
+            old.rename(new)
+    except OSError as error:
+        raise write_failure(path, error) from None
+    return moves
 
 
 @contextlib.contextmanager

@@ -1,34 +1,95 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Keeps tokens and passwords out of logs, results and tracker parameters."""
+"""Keeps tokens and passwords out of logs, results and tracker parameters. Redact a value before quoting it."""
 
+import functools
 import os
 import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|api[_-]?key|access[_-]key)($|[_-])", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]+@")
-_ASSIGNMENT = re.compile(
-    r"((?<![a-z])(?:token|secret|password|api[_-]?key|signature)=|--[\w-]*(?:token|secret|password|api[_-]?key)"
-    r" )[^\s&'\"]+",
+_BLANK = "***"
+_SECRET = r"(?:token|secret|password|passwd|passphrase|api[_-]?key|access[_-]key)"
+_SECRET_NAME = re.compile(rf"{_SECRET}($|[_-])|[_-]key$", re.IGNORECASE)
+# A password may hold any character, so a URL's credentials end at its last @.
+_CREDENTIALS = r"(?<=://)(?:[^/\s:@]*:{0}*|[^/\s]+)(?=@)"
+_CREDENTIALS_IN_TEXT, _CREDENTIALS_IN_VALUE = (re.compile(_CREDENTIALS.format(each)) for each in (r"\S", r"[\s\S]"))
+_URL = re.compile(r"([\w-]+=)?[\w+.:-]+://")
+_IN_QUERY = re.compile(rf"([?&;][\w-]*(?:{_SECRET}|signature|sig)=)[^\s&'\"]+", re.IGNORECASE)
+_IN_SHELL_TEXT = re.compile(
+    rf"""((?<![\w?&;-])[\w-]*(?:{_SECRET}|signature|[_-]key)=|(?<![\w-])--[\w-]*(?:{_SECRET}|[_-]key) +(?!--))"""
+    r"""(?:'[^']*'|"[^"]*"|\S)+""",
     re.IGNORECASE,
 )
 _SHORTEST_SECRET = 6  # Blanking a value such as "1" would garble every message.
 
 
 def redact(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
-    return _ASSIGNMENT.sub(r"\1***", _URL_CREDENTIALS.sub("***@", text))
+    """For a message, or for one value."""
+    return _redact(text, _known_secrets())
+
+
+def command_text(words: Sequence[str]) -> str:
+    """A command line to show."""
+    blanked, secrets = list(words), _known_secrets()
+    positional = dict(_secret_arguments(words))
+    for index, word in enumerate(words):
+        secret = positional.get(index)
+        blanked[index] = word.removesuffix(secret) + _BLANK if secret else _redact(word, secrets)
+    return shlex.join(blanked)
 
 
 def redact_all(value: Any) -> Any:
     """A copy of nested lists and dicts that JSON can hold, with no secret in it."""
-    if isinstance(value, dict):
-        return {key: "***" if _SECRET_NAME.search(str(key)) else redact_all(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [redact_all(item) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    return redact(str(value))
+    secrets = _known_secrets()
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: _BLANK if _SECRET_NAME.search(str(key)) else copy(item) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            hidden = dict(_secret_arguments(part)) if all(isinstance(item, str) for item in part) else {}
+            return [
+                item.removesuffix(hidden[at]) + _BLANK if at in hidden else copy(item) for at, item in enumerate(part)
+            ]
+        return part if part is None or isinstance(part, int | float) else _redact(str(part), secrets)
+
+    return copy(value)
+
+
+def _redact(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, _BLANK)
+    text = (_CREDENTIALS_IN_VALUE if _URL.match(text) else _CREDENTIALS_IN_TEXT).sub(_BLANK, text)
+    return _IN_SHELL_TEXT.sub(rf"\1{_BLANK}", _IN_QUERY.sub(rf"\1{_BLANK}", text))
+
+
+def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Each one's position and value: `--name value`, `--name=value` or `NAME=value`."""
+    for index, word in enumerate(words):
+        name, equals, value = word.partition("=")
+        if not (re.fullmatch(r"[\w.-]+", name) and _SECRET_NAME.search(name)):
+            continue
+        following = words[index + 1] if index + 1 < len(words) else ""
+        if value:
+            yield index, value
+        elif not equals and name.startswith("-") and following and not re.fullmatch(r"--[a-z][\w-]*(=.*)?", following):
+            yield index + 1, following
+
+
+def _known_secrets() -> Sequence[str]:
+    return _secrets_in(tuple(os.environ.items()), tuple(sys.argv))
+
+
+@functools.lru_cache(maxsize=1)
+def _secrets_in(variables: tuple[tuple[str, str], ...], words: tuple[str, ...]) -> Sequence[str]:
+    """Those that this process was given, as they are and as a message may quote them. The longest come first."""
+    found = {value for name, value in variables if _SECRET_NAME.search(name)}
+    found |= {value for _, value in _secret_arguments(words)}
+    for text in (*(value for _, value in variables), *words):
+        if _URL.match(text) and (credentials := _CREDENTIALS_IN_VALUE.search(text)):
+            found.add(credentials[0].partition(":")[2])
+    long_enough = [secret for secret in found if len(secret) >= _SHORTEST_SECRET]
+    forms = {form for each in long_enough for form in (each, repr(each)[1:-1], each.replace("'", "'\"'\"'"))}
+    return sorted(forms, key=len, reverse=True)

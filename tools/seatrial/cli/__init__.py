@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from seatrial import __version__
-from seatrial.base.console import say, tell, use_utf8
+from seatrial.base.console import output_errors, say, tell, use_utf8
 from seatrial.base.errors import Failure, describe_os_error, unknown
 from seatrial.base.status import print_failure
 
@@ -41,7 +41,7 @@ def main(words: Sequence[str] | None = None) -> int:
             return 0 if name else 2
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
-        return int(importlib.import_module(f"seatrial.cli.{name}").main(rest))
+        return int(importlib.import_module(f"seatrial.cli.{name}").main(rest)) or int(bool(output_errors))
     except Failure as failure:
         print_failure(failure)
         return failure.exit_code

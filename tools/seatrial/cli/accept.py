@@ -15,7 +15,7 @@ from seatrial.launch.session import Session
 from seatrial.results.baseline import add_baseline_options, compare_speeds, read_baseline
 from seatrial.results.certificate import write_acceptance
 from seatrial.results.changes import changes_since
-from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
+from seatrial.results.folder import fresh_verdict, new_run_id, unused_folder
 from seatrial.results.result import Result
 from seatrial.results.summary import show_acceptance
 from seatrial.spec.floors import Floors, read_floors
@@ -56,9 +56,9 @@ def main(words: list[str]) -> int:
         with session:
             if not session.placement.leads:
                 return acceptance.follow()
-            set_result_aside(folder)
-            with acceptance.deployment as deployment:
+            with fresh_verdict(folder) as claim, acceptance.deployment as deployment:
                 stop = acceptance.run()
+                claim.free_reserve()
                 if baseline:
                     result.checks += compare_speeds(result, baseline, args.margin)
                     result.summary["changes"] = changes_since(baseline, result)

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Run every case in turn, and end in one summary. Flags after -- go to each case."""
 
+import contextlib
 from pathlib import Path
 
 from seatrial.base.console import print_table, say
@@ -13,7 +14,7 @@ from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
 from seatrial.launch.survey import has_device_files
 from seatrial.results.baseline import add_baseline_options, compare_speeds, read_baseline
-from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
+from seatrial.results.folder import fresh_verdict, new_run_id, unused_folder
 from seatrial.results.report.page import html_page
 from seatrial.results.report.runs import read_runs
 from seatrial.results.report.tables import benchmark_table, markdown
@@ -43,9 +44,7 @@ def main(words: list[str]) -> int:
     find_preset(model := args.model or _default_model(session, baseline, case_flags))
     scaled_placements(session, args.scale)  # Refuses bad scales before anything is written.
     folder = args.output_dir or unused_folder("benchmark", new_run_id(session.survey.scheduler.job_id))
-    if not args.dry_run:
-        set_result_aside(folder)
-    with session:
+    with session, contextlib.nullcontext() if args.dry_run else fresh_verdict(folder):
         preflight_if_asked(session, case_flags)
         placements = scaled_placements(session, args.scale)
         result, stop_code = run_benchmarks(session, placements, model, case_flags, folder)

@@ -13,7 +13,7 @@ from seatrial.cli import checking
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
 from seatrial.results.baseline import add_baseline_options, compare_speeds, read_baseline
-from seatrial.results.folder import new_run_id, set_result_aside, unused_folder
+from seatrial.results.folder import fresh_verdict, new_run_id, unused_folder
 from seatrial.results.junit import junit_xml
 from seatrial.results.result import Result
 from seatrial.spec.fault import CHECK_KINDS, fault_parser
@@ -41,9 +41,9 @@ def main(words: list[str]) -> int:
     with session:
         if not session.placement.leads:
             return deployment.follow()
-        set_result_aside(folder)
-        with deployment:
+        with fresh_verdict(folder) as claim, deployment:
             stop = Suite(deployment, result, Floors(busbw=args.min_busbw), args.inject).run(args.duration)
+            claim.free_reserve()
             if baseline:
                 result.checks += compare_speeds(result, baseline, args.margin)
             if args.strict:

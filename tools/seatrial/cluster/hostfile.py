@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Host files as PBS, MPICH, Open MPI and people write them."""
 
+import collections
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from seatrial.base.errors import UsageError
 from seatrial.base.text import read_settings
 from seatrial.cluster.hostlist import MAX_HOSTS, expand_hosts
 
+_MAX_NAMES = 5 * MAX_HOSTS
 _LINE = re.compile(
     r"(?P<hosts>[A-Za-z0-9_][\w.\[\],-]*)"
     r"(?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>[1-9]\d{0,5}))?"
@@ -21,24 +23,31 @@ def read_hostfile(path: Path) -> dict[str, int | None]:
     """Slots by host, in order. None means that the file names the host once and gives no count."""
     slots: dict[str, int | None] = {}
     spelling: dict[str, str] = {}
-    for number, line in enumerate(read_settings(path).split("\n"), 1):
-        place = f"{path}, line {number}"
-        entry = " ".join(line.partition("#")[0].split())
-        if not entry:
-            continue
-        found = _LINE.fullmatch(entry)
-        if not found:
-            raise UsageError(f"{place}: expected `host`, `host:4` or `host slots=4`, got {entry[:80]!r}")
+    text, named = read_settings(path), 0
+    # PBS repeats a line for each slot, so each is read only once.
+    for line, repeats in collections.Counter(filter(None, text.split("\n"))).items():
         try:
-            hosts = expand_hosts(found["hosts"])
+            hosts, count = _read_line(line)
+            named += len(hosts)
+            for name in hosts:
+                host = spelling.setdefault(name.lower(), name)
+                earlier = (slots[host] or 1) if host in slots else 0
+                slots[host] = earlier + repeats * (count or 1) if earlier or repeats > 1 else count
+            if len(slots) > MAX_HOSTS:
+                raise UsageError(f"more than the limit of {MAX_HOSTS:,} hosts")
+            if named > _MAX_NAMES:
+                raise UsageError(f"its lines name hosts more than the limit of {_MAX_NAMES:,} times")
         except UsageError as error:
-            raise UsageError(f"{place}: {error}") from None
-        count = int(found["slots"]) if found["slots"] else None
-        for name in hosts:
-            host = spelling.setdefault(name.lower(), name)
-            slots[host] = (slots[host] or 1) + (count or 1) if host in slots else count
-        if len(slots) > MAX_HOSTS:
-            raise UsageError(f"{place}: more than the limit of {MAX_HOSTS:,} hosts")
+            number = text.split("\n").index(line) + 1
+            raise UsageError(f"{path}, line {number}: {error}") from None
     if not slots:
         raise UsageError(f"{path} names no host")
     return slots
+
+
+def _read_line(line: str) -> tuple[list[str], int | None]:
+    if not (entry := " ".join(line.partition("#")[0].split())):
+        return [], None
+    if not (found := _LINE.fullmatch(entry)):
+        raise UsageError(f"expected `host`, `host:4` or `host slots=4`, got {entry[:80]!r}")
+    return expand_hosts(found["hosts"]), int(found["slots"]) if found["slots"] else None

@@ -9,6 +9,7 @@ import re
 from seatrial.base.errors import UsageError
 
 MAX_HOSTS = 100_000
+_LONGEST_NAME = 253
 
 _HOST = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 
@@ -20,6 +21,11 @@ def expand_hosts(text: str) -> list[str]:
     for pattern in _HOST.findall(text):
         pieces = re.split(r"\[([^\]]*)\]", pattern)
         ranges = [_ranges(piece, pattern) for piece in pieces[1::2]]
+        digits = sum(max(max(width, len(str(last))) for _, last, width in each) for each in ranges)
+        if len("".join(pieces[::2])) + digits > _LONGEST_NAME:
+            raise UsageError(
+                f"the host name {pattern[:40]!r}... is longer than the limit of {_LONGEST_NAME} characters"
+            )
         # Counted before any name is made, so that an absurd range costs no memory.
         count = math.prod(sum(last - first + 1 for first, last, _ in each) for each in ranges)
         if len(hosts) + count > MAX_HOSTS:

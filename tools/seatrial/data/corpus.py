@@ -7,14 +7,17 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from seatrial.base.console import some, tell
+from seatrial.base.console import some
 from seatrial.base.errors import UsageError, import_extra
-from seatrial.base.text import read_lines
+from seatrial.base.text import COMPRESSED, read_lines
 
 Pieces = Iterator[str | None]
 _PIECE_CHARACTERS = 1 << 16
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _KINDS = (".txt", ".text", ".md", ".rst", ".parquet", *_JSON_LINES)
+_ABOUT_THE_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # From `datasets`.
+# Only the text is used, and Python refuses to read a whole number of thousands of digits.
+_decode = json.JSONDecoder(parse_int=float).decode
 
 
 def builtin_pieces() -> Pieces:
@@ -37,17 +40,20 @@ def corpus_files(name: str) -> list[Path]:
     visible = (
         path for path in root.rglob("*") if not any(part.startswith(".") for part in path.relative_to(root).parts)
     )
-    files = sorted(path for path in visible if path.is_file())
-    if not any(_kind(path) in _KINDS for path in files):
+    files = sorted(path for path in visible if path.is_file() or path.is_symlink())
+    if not any(map(_is_data, files)):
         raise UsageError(f"{root} has no file that ends in {', '.join(_KINDS)}")
     return files
 
 
+def passed_over(files: list[Path]) -> str | None:
+    """A warning, if a folder has more than its data."""
+    others = [path.name for path in files if not _is_data(path)] if len(files) > 1 else []
+    return f"not read, since they are not files of text, JSON Lines or Parquet: {some(others)}" if others else None
+
+
 def file_pieces(files: list[Path]) -> Pieces:
-    if len(files) > 1 and (others := [path.name for path in files if _kind(path) not in _KINDS]):
-        tell(f"warning: not read, since they are not text, JSON Lines or Parquet by name: {some(others)}")
-        files = [path for path in files if _kind(path) in _KINDS]
-    for path in files:
+    for path in filter(_is_data, files) if len(files) > 1 else files:
         reader = _parquet if _kind(path) == ".parquet" else _json_lines if _kind(path) in _JSON_LINES else _text
         yield from reader(path)
 
@@ -62,12 +68,18 @@ def text_column(names: list[str], place: str) -> str:
 
 def document(value: object, place: str) -> Pieces:
     if not isinstance(value, str):
-        raise UsageError(f'{place}: "text" must be a string, and is {type(value).__name__}')
+        kind = "a number" if type(value) in (int, float) else type(value).__name__
+        raise UsageError(f'{place}: "text" must be a string, and is {kind}')
     yield from (value, None)
 
 
 def _kind(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
+
+
+def _is_data(path: Path) -> bool:
+    return _kind(path) in _KINDS and path.name.lower() not in _ABOUT_THE_DATA and path.is_file()
 
 
 def _text(path: Path) -> Pieces:
@@ -87,7 +99,9 @@ def _json_lines(path: Path) -> Pieces:
             continue
         place = f"{path}, line {number}"
         try:
-            row = json.loads(line)
+            row = _decode(line)
+        except RecursionError:
+            raise UsageError(f"{place}: it is nested too deeply") from None
         except json.JSONDecodeError as error:
             raise UsageError(f"{place}: not one JSON object on one line: {error.msg}") from None
         if not isinstance(row, dict):

@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 import torch
 
-from seatrial.base.console import say
+from seatrial.base.console import say, tell
 from seatrial.base.files import exclusive
+from seatrial.base.text import COMPRESSED
 from seatrial.data import corpus, hub, token_file
 from seatrial.data.stream import StreamBatches, open_stream, stream_pieces
 from seatrial.data.token_file import TOKEN_BYTES, Draw, FileBatches
@@ -41,6 +42,11 @@ def prepared_shortfall(args: argparse.Namespace, tokenizer: Tokenizer, global_ba
     return None
 
 
+def passed_over(args: argparse.Namespace) -> str | None:
+    is_local_text = args.dataset.lower() != "builtin" and hub.is_local(args.dataset)
+    return corpus.passed_over(corpus.corpus_files(args.dataset)) if is_local_text else None
+
+
 def prepare(args: argparse.Namespace, global_batch: int) -> None:
     tokenizer = Tokenizer(args.tokenizer)
     tokenizer.require_fit(args.vocab_size)
@@ -53,6 +59,8 @@ def prepare(args: argparse.Namespace, global_batch: int) -> None:
         size = path.stat().st_size
     else:
         size = _local_tokens(args.dataset, tokenizer).seek(0, io.SEEK_END)
+    if warning := passed_over(args):
+        tell(f"warning: {warning}")
     say(f"{args.dataset} is ready: {size // TOKEN_BYTES:,} tokens of {args.tokenizer}")
 
 
@@ -80,7 +88,8 @@ def _local_tokens(name: str, tokenizer: Tokenizer) -> BinaryIO:
         path = token_file.cache_path(tokenizer, "builtin", platform.python_version())
         return token_file.cached_tokens(path, corpus.builtin_pieces(), tokenizer)
     files = corpus.corpus_files(name)
-    path = token_file.cache_path(
-        tokenizer, [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    )
+    known = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+    # Release 0.1.0 passed over these in a folder, so the tokens that it cached lack them.
+    unpacked = [file.name for file in files if file.suffix.lower() in COMPRESSED and file.suffix.lower() != ".gz"]
+    path = token_file.cache_path(tokenizer, known, *unpacked)
     return token_file.cached_tokens(path, corpus.file_pieces(files), tokenizer)

@@ -31,6 +31,8 @@ def as_failure(error: BaseException) -> Failure:
     host = host_name()
     who = world().name(world().rank) if is_set_up() else host
     text = str(error).strip().partition("\n")[0][:500]
+    if isinstance(error, BrokenPipeError):  # torch's own lost connections are RuntimeErrors.
+        return Failure(f"{who} wrote to a pipe that nobody reads any more, as after `| head`", origin=host)
     if isinstance(error, dist.DistNetworkError) or any(sign in str(error) for sign in _LOST_PEER):
         return Failure(f"{who} lost contact with another rank: {text}", kind=Kind.PEER)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

@@ -29,6 +29,8 @@ class Injector:
         self._fault = fault if aimed else None
         self._active: str | None = None
         self._rank = world.rank
+        self.unplanted = self._fault
+        """This rank's fault, until it has struck."""
 
     def arm(self, step: int) -> None:
         """Call at the start of each step. `slow` and `corrupt` last; the other kinds strike once."""
@@ -36,6 +38,8 @@ class Injector:
             return
         lasts = fault.kind in ("slow", "corrupt")
         self._active = fault.kind if step == fault.step or (lasts and step > fault.step) else None
+        if self._active not in (None, "nan"):
+            self.unplanted = None
         if step == fault.step:
             tell(f"injecting {fault.kind} on rank {self._rank} at step {step}")
         if self._active in ("kill", "node"):
@@ -53,6 +57,7 @@ class Injector:
 
     def tamper(self, values: torch.Tensor, corruption: float = _CORRUPTION) -> torch.Tensor:
         if self._active in ("nan", "corrupt"):
+            self.unplanted = None
             return values * (corruption if self._active == "corrupt" else float("nan"))
         return values
 

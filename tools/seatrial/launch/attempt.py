@@ -40,7 +40,7 @@ class Attempt:
     def note(self, event: protocol.Event) -> None:
         match event:
             case protocol.FolderOpened(path):
-                self.folder = Path(path)
+                self.folder, self.verdict = Path(path), None
             case protocol.CanResumeAt(world_sizes):
                 self.world_sizes = world_sizes
             case protocol.Stepped(step):

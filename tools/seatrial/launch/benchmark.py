@@ -10,11 +10,11 @@ from typing import Any
 
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
+from seatrial.base.files import set_aside
 from seatrial.launch.job import launch
 from seatrial.launch.placement import Placement, place
 from seatrial.launch.session import Session
 from seatrial.protocol import Kind
-from seatrial.results.folder import set_result_aside
 from seatrial.results.result import FAIL, INTERRUPTED, PASS, SKIP, Check, Result, read_result
 from seatrial.spec.case import Benchmark, Case, cases
 
@@ -49,7 +49,7 @@ def run_benchmarks(
                 continue
             tell(f"benchmark: {name}")
             if not session.options.dry_run:
-                set_result_aside(home)
+                set_aside(home)  # Or the case would find its training done.
             arguments = [
                 word.replace("{output_dir}", str(home)) for word in (*case.job_arguments, *benchmark.arguments)
             ]

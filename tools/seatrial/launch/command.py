@@ -2,13 +2,13 @@
 # SPDX-License-Identifier: MIT-0
 """The launcher's command line and environment. Pure."""
 
+import os
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from seatrial.base.errors import UsageError
-from seatrial.base.secrets import redact
+from seatrial.base.secrets import command_text
 from seatrial.cluster.cpus import threads_per_rank
 from seatrial.cluster.mpiexec import Step, mpiexec_line
 from seatrial.cluster.ranks import LOOPBACK, master_port
@@ -37,9 +37,11 @@ class Line:
     """The text of the file that HOSTFILE stands for."""
     supervised: bool = True
     """False where HyperPod restarts the step itself, and must see its failures."""
+    hostfile_within: int = 0
+    """The words up to here are the launcher's. The rest are the user's, and stay as they are."""
 
     def __str__(self) -> str:
-        return redact(shlex.join(self.words))
+        return command_text(self.words)
 
 
 def rank_line(
@@ -54,13 +56,14 @@ def rank_line(
         if placement.launcher == HERE:
             starter = [survey.python, "-m", "seatrial.launch.here", str(placement.per_node), survey.python]
             return Line([*starter, *keeper, bind, "--", *command], env)
+        env["PET_LOG_DIR"] = os.devnull  # Or torchrun leaves an empty folder in /tmp each time.
         # torchrun would read $$ and $local_rank in these as its own macros.
         escaped = [re.sub(r"\$(?=\$|\{?local_rank)|(?<=\$)\$", "$$", word) for word in command]
         return Line([*_torchrun(survey, placement), *keeper, bind, "--", *escaped], env)
     resumes = auto_resume and survey.site.auto_resume and not options.auto_retry and placement.launcher != "mpiexec"
     step = replace(_step(survey, placement, env, options.cpu_bind), ends_together=True, auto_resume=resumes)
-    words = [*_spread(survey, placement.launcher, step), survey.python, *keeper, "--", *command]
-    return Line(words, env, step.hostfile_text(), supervised=not resumes)
+    spread = _spread(survey, placement.launcher, step)
+    return Line([*spread, survey.python, *keeper, "--", *command], env, step.hostfile_text(), not resumes, len(spread))
 
 
 def host_line(survey: Survey, placement: Placement, command: Sequence[str]) -> Line:
@@ -70,7 +73,8 @@ def host_line(survey: Survey, placement: Placement, command: Sequence[str]) -> L
     if placement.is_local:
         return Line(list(command), env)
     step = _step(survey, placement, env, "none")
-    return Line([*_spread(survey, placement.launcher, step), *command], env, step.hostfile_text())
+    spread = _spread(survey, placement.launcher, step)
+    return Line([*spread, *command], env, step.hostfile_text(), hostfile_within=len(spread))
 
 
 def _environment(survey: Survey, placement: Placement) -> dict[str, str]:

@@ -18,7 +18,7 @@ from seatrial.launch.attempt import Attempt
 from seatrial.launch.placement import Placement
 from seatrial.launch.session import Session, Task
 from seatrial.protocol import JobContext, Kind
-from seatrial.results.folder import default_folder, new_run_id
+from seatrial.results.folder import default_folders, new_run_id
 from seatrial.results.result import Result
 from seatrial.spec.pins import pins
 
@@ -44,6 +44,8 @@ class Job:
             task = replace(self._task, placement=placement, context=self._next_context())
             self._tell(str(self._session.line(task)))
             self._attempts.append(attempt := self._session.run(task))
+            if self._case and record.was_stopped_too_late(attempt):
+                attempt.failure = None
             self._decisions.append(decision := self._decide(placement))
             if attempt.failure and decision.placement:
                 self._tell(f"attempt {task.context.attempt + 1} failed: {attempt.failure.message}")
@@ -96,7 +98,9 @@ class Job:
 
     def _folder(self) -> Path | None:
         failure = self._attempts[-1].failure
-        if not self._task.placement.leads:
+        has_begun = len(self._attempts) > 1 or self._attempts[0].began_training or self._attempts[0].verdict
+        is_refused = failure and failure.kind is Kind.USAGE and not has_begun
+        if is_refused or not self._task.placement.leads:
             return None
         if named := self._named_folder():
             return named
@@ -104,7 +108,7 @@ class Job:
         if (failure and failure.kind is Kind.USAGE) or not (self._retries or (self._case and failure)):
             return None
         stated = flags.value_of("--output_dir", self._task.command) if self._case else None
-        return Path(stated) if stated else default_folder(self._case or "launch", self._run_id)
+        return Path(stated) if stated else next(default_folders(self._case or "launch", self._run_id))
 
     def _tell(self, text: str) -> None:
         if self._task.log:

@@ -110,6 +110,19 @@ def _become_rank() -> None:
     die_with_parent()
 
 
+def _post_sentry(rank: int, events: str) -> "subprocess.Popen[bytes]":
+    """It ends the rank's whole group when this process has gone, even by SIGKILL, which only closes its pipe."""
+
+    def join_group() -> None:
+        os.setpgid(0, rank)
+        for number in PASSED_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    words = ["/bin/sh", "-c", 'read -r _; rm -f "$0"; kill -s KILL 0', events]
+    silent = subprocess.DEVNULL
+    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=silent, stderr=silent, preexec_fn=join_group)  # noqa: PLW1509
+
+
 def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes]) -> int:
     try:
         child = subprocess.Popen(command, env=env, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
@@ -119,6 +132,7 @@ def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, e
             raise failure from None
         link.send(failure.event())
         return failure.exit_code
+    sentry = _post_sentry(child.pid, events.name)
 
     def pass_on(number: int, _frame: object = None) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -154,6 +168,7 @@ def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, e
                     pass_on(message.number)
     code = child.wait()
     pass_on(signal.SIGKILL)
+    sentry.communicate()
     return code
 
 

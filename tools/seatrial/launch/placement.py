@@ -10,7 +10,7 @@ from seatrial.cluster.machine import short_name
 from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port, scheduler_ranks
 from seatrial.cluster.schedulers import SCHEDULERS
 from seatrial.cluster.variables import integer_variable, job_context
-from seatrial.launch.options import ANYWHERE, LaunchOptions
+from seatrial.launch.options import ANYWHERE, MAX_RANKS_PER_NODE, LaunchOptions
 from seatrial.launch.survey import Survey
 
 _DEFAULT_PORT = 29500
@@ -97,6 +97,11 @@ def _ranks_per_node(survey: Survey, options: LaunchOptions, slots: dict[str, int
     fewest = min((count for count in slots.values() if count), default=None)
     tasks = survey.scheduler.tasks_per_node
     wanted = options.nproc_per_node or min(filter(None, (survey.accelerators, fewest)), default=tasks or 1)
+    if wanted > MAX_RANKS_PER_NODE:
+        source = f"{options.hostfile} gives each host at least" if survey.listed else "the allocation asks for"
+        raise UsageError(
+            f"{source} {wanted:,} slots, and the limit is {MAX_RANKS_PER_NODE:,} ranks on a host. Pass -n."
+        )
     limits = {"slots": fewest, "CPUs": survey.scheduler.cpus_per_node}
     for what, limit in limits.items():
         if limit and wanted > limit:
@@ -152,5 +157,7 @@ def _place_among_peers(survey: Survey, options: LaunchOptions, peers: Peers) -> 
     if options.nodes not in (None, peers.nodes):
         raise UsageError(f"asked for {options.nodes} nodes, but the job has {peers.nodes}")
     stated = survey.env.get("PET_NPROC_PER_NODE", "")
+    if stated.isdecimal() and float(stated) > MAX_RANKS_PER_NODE:
+        raise UsageError(f"PET_NPROC_PER_NODE is over the limit of {MAX_RANKS_PER_NODE:,} ranks on a host")
     per_node = options.nproc_per_node or (int(stated) if stated.isdecimal() else 0) or survey.accelerators or 1
     return Placement("torchrun", [survey.machine.hostname], per_node, peers=peers)

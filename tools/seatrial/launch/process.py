@@ -22,7 +22,8 @@ def started(line: Line, **popen_options: Any) -> Iterator["subprocess.Popen[Any]
     with tempfile.NamedTemporaryFile("w", prefix="seatrial-hosts-") as hosts:
         hosts.write(line.hostfile)
         hosts.flush()
-        words = [word.replace(HOSTFILE, hosts.name) if word.endswith(HOSTFILE) else word for word in line.words]
+        words = [word.replace(HOSTFILE, hosts.name) for word in line.words[: line.hostfile_within]]
+        words += line.words[line.hostfile_within :]
         try:
             # Apart from the terminal: on Ctrl-C, srun and torchrun would kill ranks that are saving.
             process = subprocess.Popen(words, env=line.env, start_new_session=True, **popen_options)

@@ -2,24 +2,56 @@
 # SPDX-License-Identifier: MIT-0
 """The launcher's part of a run's folder: the attempts, and the verdict when rank 0 left none."""
 
+import contextlib
 from pathlib import Path
 
+from seatrial.base.claim import Claim
+from seatrial.base.console import tell
+from seatrial.base.errors import Failure
+from seatrial.base.secrets import redact_all
 from seatrial.launch.attempt import Attempt
 from seatrial.protocol import Kind, VerdictWritten
-from seatrial.results.folder import described_result, set_result_aside
-from seatrial.results.metrics import Row, append_row, read_rows
-from seatrial.results.result import PASS, WARN, Check, Result, read_result
+from seatrial.results.folder import described_result, earlier_verdict, set_result_aside
+from seatrial.results.metrics import Row, append_row, read_rows, rewind
+from seatrial.results.result import PASS, WARN, Check, Result, read_result, timestamp
 
 RETRIED = "attempts"
 """The check that warns of a pass that took more than one attempt."""
 _LOG = "attempts.jsonl"
 
 
-def record(folder: Path, case: str, run_id: str, attempts: list[Attempt], decisions: list[str]) -> Result:
-    result = _final_result(folder, case, attempts[-1])
+def record(folder: Path, case: str, run_id: str, attempts: list[Attempt], decisions: list[str]) -> Result | None:
+    """None if the folder is another job's. A result that cannot be written is still returned, as a failure."""
+    last = attempts[-1]
+    result = Result(case, [Check.from_failure(last.failure)] if last.failure else [])
+    try:
+        # Where the ranks have held the folder, a host that died may seem to hold it still.
+        with contextlib.nullcontext() if last.folder else contextlib.closing(Claim(folder)):
+            result = _final_result(folder, case, last)
+            result.started = timestamp(attempts[0].began)
+            _add_attempts(result, folder, run_id, attempts, decisions)
+            result.write(folder)
+    except Failure as unwritten:
+        if unwritten.kind is Kind.USAGE or ranks_showed_verdict(last):
+            tell(f"warning: the launcher's record is not kept: {unwritten}")
+            return result if ranks_showed_verdict(last) else None
+        result.add_failure(unwritten)
+        last.failure = last.failure or unwritten
+    return result
+
+
+def was_stopped_too_late(attempt: Attempt) -> bool:
+    """A signal that comes after a pass takes nothing from it."""
+    is_stopped = attempt.failure is not None and attempt.failure.kind is Kind.INTERRUPTED
+    has_verdict = attempt.folder is not None and attempt.verdict is not None
+    return is_stopped and has_verdict and earlier_verdict(attempt.folder or Path()) == PASS
+
+
+def _add_attempts(result: Result, folder: Path, run_id: str, attempts: list[Attempt], decisions: list[str]) -> None:
     # A requeued job is a new launcher, which finds the earlier attempts here.
+    rewind(folder / _LOG)
     for attempt, following, decision in zip(attempts, [*attempts[1:], None], decisions, strict=True):
-        append_row(folder / _LOG, {"run_id": run_id} | _describe(attempt, following, decision))
+        append_row(folder / _LOG, {"run_id": run_id} | redact_all(_describe(attempt, following, decision)))
     result.attempts = [{"attempt": number} | row for number, row in enumerate(_rows(folder, run_id), 1)]
     if result.verdict == PASS and (failed := failed_attempts(folder, run_id)):
         hosts = list(dict.fromkeys(host for row in failed for host in row["blamed_hosts"]))
@@ -27,8 +59,6 @@ def record(folder: Path, case: str, run_id: str, attempts: list[Attempt], decisi
         result.checks.append(
             Check(RETRIED, WARN, f"finished on attempt {len(result.attempts)}, after: {causes}", hosts)
         )
-    result.write(folder)
-    return result
 
 
 def failed_attempts(folder: Path, run_id: str) -> list[Row]:
@@ -51,7 +81,7 @@ def _final_result(folder: Path, case: str, last: Attempt) -> Result:
     if not written:
         set_result_aside(folder)
     result = read_result(path) if written else described_result(folder, case)
-    if last.failure and last.failure.kind is not Kind.VERDICT:
+    if last.failure and last.failure.kind is not Kind.VERDICT and not was_stopped_too_late(last):
         # What rank 0 saw of a dead peer gives way to what the launcher knows of it.
         result.checks = [check for check in result.checks if check.name != Kind.PEER or last.failure.kind is Kind.PEER]
         result.add_failure(last.failure)

@@ -31,19 +31,22 @@ def measure(bench: Bench, order: Store) -> Stored:
     saver.save(1)
     saver.wait()
     save_seconds = time.perf_counter() - began
-    load_seconds, intact = (
-        _reshard(bench, shape, order.folder) if saver.shared else (None, world.host not in saver.verify(1).hosts)
-    )
+    warnings: list[str] = []
+    if saver.shared:
+        load_seconds, intact = _reshard(bench, shape, order.folder, warnings)
+    else:
+        load_seconds, intact = None, world.host not in saver.verify(1).hosts
     saver.close()
     barrier()
     if world.local_rank == 0:
         shutil.rmtree(order.folder, ignore_errors=True)
-    return Stored(4 * shape.parameters, save_seconds, load_seconds, intact, saver.strangers if world.rank == 0 else [])
+    strangers = saver.strangers if world.rank == 0 else []
+    return Stored(4 * shape.parameters, save_seconds, load_seconds, intact, strangers, "".join(warnings[:1]))
 
 
-def _reshard(bench: Bench, shape: Shape, folder: str) -> tuple[float, bool]:
+def _reshard(bench: Bench, shape: Shape, folder: str, warnings: list[str]) -> tuple[float, bool]:
     loaded, expected = (plain_llama(shape, seed, bench.world.device) for seed in (_SEED + 1, _SEED))
-    loader = Checkpointer(folder, loaded, torch.optim.SGD(loaded.parameters()))
+    loader = Checkpointer(folder, loaded, torch.optim.SGD(loaded.parameters()), warn=warnings.append)
     seconds = bench.time(loader.load)
     loader.close()
     pairs = zip(loaded.parameters(), expected.parameters(), strict=True)

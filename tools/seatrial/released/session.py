@@ -9,7 +9,7 @@ from seatrial.kit.llama.sharding import fit_flags_to_device
 from seatrial.kit.llama.steps import print_step
 from seatrial.kit.llama.text import open_data, validation_loss
 from seatrial.released.run import Run
-from seatrial.training.tracked import load_newest as resume
+from seatrial.training.resumption import load_newest as resume
 
 __all__ = ["fit_flags_to_device", "open_data", "print_step", "resume", "validate"]
 

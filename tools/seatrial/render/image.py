@@ -3,14 +3,13 @@
 """Building a case's image. Through the docker CLI, since the SDK cannot drive BuildKit."""
 
 import os
-import shlex
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
-from seatrial.base.secrets import redact
+from seatrial.base.secrets import command_text
 
 
 def image_tag(case: str, variant: str) -> str:
@@ -32,7 +31,7 @@ def build_image(root: Path, dockerfile: Path, tag: str, variant: str, build_argu
     buildkit = (major.isdecimal() and int(major) < 23) or _ask("buildx", "version").returncode == 0
     if not buildkit:
         tell("docker has no buildx, so the classic builder runs, and also builds the variants before this one")
-    tell(redact(shlex.join([*words, str(root)])))
+    tell(command_text([*words, str(root)]))
     # Progress goes to stderr, so that stdout holds just the tags.
     if subprocess.call([*words, str(root)], env=os.environ | {"DOCKER_BUILDKIT": str(int(buildkit))}, stdout=2):
         raise Failure(

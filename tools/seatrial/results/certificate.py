@@ -53,7 +53,7 @@ def certificate(result: Result) -> str:
     problems = [check for status in (FAIL, WARN) for check in result.checks if check.status == status]
     return environment.from_string(source).render(
         result=result,
-        date=datetime.datetime.fromtimestamp(result.summary["started"], datetime.timezone.utc),
+        date=datetime.datetime.strptime(str(result.started), "%Y-%m-%dT%H:%M:%S%z"),
         standing=standing(result),
         speeds=headline_speeds(result),
         problems=[

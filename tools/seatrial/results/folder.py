@@ -11,21 +11,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from seatrial.base.errors import UsageError
-from seatrial.base.files import write_atomically, write_failure
+from seatrial.base.claim import Claim
+from seatrial.base.errors import Failure, UsageError
+from seatrial.base.files import set_aside, write_atomically, write_failure
 from seatrial.base.secrets import redact_all
+from seatrial.protocol import Kind
 from seatrial.results.result import FORMAT, PASS, Result, read_result, read_versioned
+
+_VERDICT_FILES = (
+    "result.json",
+    "junit.xml",
+    "good-hosts.txt",
+    "certificate.html",
+    "summary.md",
+    "report.html",
+    "ranks.log",
+)
 
 
 def new_run_id(job_id: str | None) -> str:
     return job_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
-def default_folder(case: str, run_id: str, config: dict[str, Any] | None = None) -> Path:
+def default_folders(case: str, run_id: str, config: dict[str, Any] | None = None) -> Iterator[Path]:
     """A requeued job gets its folder back. Another run in the same allocation gets the next one."""
     ours = redact_all(config)
     unfinished = (folder for folder in _candidates(case, run_id) if earlier_verdict(folder) != PASS)
-    return next(folder for folder in unfinished if read_description(folder).get("config", ours) == ours)
+    return (folder for folder in unfinished if read_description(folder).get("config", ours) == ours)
 
 
 def unused_folder(case: str, run_id: str) -> Path:
@@ -46,10 +58,24 @@ def set_result_aside(folder: Path) -> None:
     """An old verdict must not stand for a new run, nor be lost."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            (folder / "result.json").replace(folder / "result.previous.json")
     except OSError as error:
         raise write_failure(folder, error) from None
+    set_aside(folder / "result.json")
+
+
+@contextlib.contextmanager
+def fresh_verdict(folder: Path) -> Iterator[Claim]:
+    """For a command's whole work in `folder`. If it turns out to be bad usage, the folder is as it was."""
+    with contextlib.closing(Claim(folder)) as claim:
+        moves = [move for name in _VERDICT_FILES for move in set_aside(folder / name)]
+        try:
+            yield claim
+        except Failure as failure:
+            if failure.kind is Kind.USAGE:
+                (folder / "ranks.log").unlink(missing_ok=True)
+                for old, new in reversed(moves):
+                    new.rename(old)
+            raise
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -59,9 +85,8 @@ def read_description(folder: Path) -> dict[str, Any]:
 def described_result(folder: Path, case: str) -> Result:
     """For a run that has no verdict: what it said of itself at its start."""
     described = read_description(folder)
-    return Result(
-        described.get("case", case), **{key: described.get(key, {}) for key in ("config", "versions", "topology")}
-    )
+    known = {key: described[key] for key in ("config", "versions", "topology", "started") if key in described}
+    return Result(described.get("case", case), **known)
 
 
 def update_description(folder: Path, **entries: Any) -> None:

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically
-from seatrial.results.metrics import Row, numbers_in
+from seatrial.results.metrics import Row, numbers_in, ranks_in
 
 _TEXTFILE_SECONDS = 2.0
 _LAST_SCRAPE_SECONDS = 6.0
@@ -65,10 +65,10 @@ class Exporter(Collector):
             gauge = GaugeMetricFamily("seatrial_" + re.sub(r"\W", "_", name), name, labels=list(self._labels))
             gauge.add_metric(list(self._labels.values()), value)
             yield gauge
-        for name in ("rank_step_seconds", "rank_data_seconds"):
+        for column, name in enumerate(("rank_step_seconds", "rank_data_seconds")):
             gauge = GaugeMetricFamily(f"seatrial_{name}", name, labels=[*self._labels, "rank", "host"])
-            for rank, seconds in enumerate(row.get(name, ())):
-                gauge.add_metric([*self._labels.values(), str(rank), self._hosts[rank]], seconds)
+            for rank, seconds in ranks_in(row).items():
+                gauge.add_metric([*self._labels.values(), str(rank), self._hosts[rank]], seconds[column])
             yield gauge
         self._scraped.set()
 

@@ -5,7 +5,7 @@
 import json
 import math
 import platform
-import sys
+import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,12 +18,16 @@ from seatrial.base.console import print_table, say, some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically
 from seatrial.base.secrets import redact_all
-from seatrial.base.text import read_settings
+from seatrial.base.text import read_json
 from seatrial.protocol import Kind
 
 FORMAT = 1
 PASS, WARN, FAIL, SKIP, INTERRUPTED = "PASS", "WARN", "FAIL", "SKIP", "INTERRUPTED"
 MAX_RESULT_BYTES = 512 << 20
+
+
+def timestamp(seconds: float | None = None) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,9 @@ class Result:
     summary: dict[str, Any] = field(default_factory=dict)
     attempts: list[dict[str, Any]] = field(default_factory=list)
     interrupted: bool = False
+    started: str | None = field(default_factory=timestamp)
+    ended: str | None = None
+    """Once it has been written. Release 0.1.0 recorded neither."""
 
     @property
     def verdict(self) -> str:
@@ -99,10 +106,12 @@ class Result:
     def to_json(self) -> str:
         body = asdict(self)
         del body["interrupted"]
+        body["ended"] = self.ended or (self.started and timestamp())
         body["versions"] = {"seatrial": __version__, "python": platform.python_version()} | self.versions
         return json.dumps(strict_json(redact_all({"format": FORMAT, "verdict": self.verdict} | body)), indent=1) + "\n"
 
     def write(self, folder: Path) -> None:
+        self.ended = timestamp()
         write_atomically(folder / "result.json", self.to_json())
 
     def show(self, folder: Path | None = None) -> None:
@@ -116,7 +125,6 @@ class Result:
         if suspects := self.suspects():
             say(f"Suspect hosts: --exclude={','.join(suspects)}")
         say(f"Verdict: {self.verdict}" + (f" ({folder / 'result.json'})" if folder else ""))
-        sys.stdout.flush()
 
 
 def severity(status: str) -> int:
@@ -133,10 +141,7 @@ def strict_json(value: Any) -> Any:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        body = json.loads(read_settings(path, MAX_RESULT_BYTES))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    body = read_json(path, MAX_RESULT_BYTES)
     version = body.get("format") if isinstance(body, dict) else None
     if version != FORMAT:
         raise UsageError(f"{path}: its format is {version!r}, and this seatrial reads format {FORMAT}")
@@ -144,7 +149,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def result_from(body: dict[str, Any]) -> Result:
-    return msgspec.convert(body | {"interrupted": body.get("verdict") == INTERRUPTED}, Result)
+    return msgspec.convert({"started": None} | body | {"interrupted": body.get("verdict") == INTERRUPTED}, Result)
 
 
 def read_result(path: Path) -> Result:

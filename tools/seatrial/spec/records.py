@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from seatrial.base.errors import UsageError, suggestion
-from seatrial.base.text import read_settings
+from seatrial.base.text import read_settings, within_parser_limits
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,10 +32,11 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def load(path: Path, kind: type[T]) -> T:
     text = read_settings(path)
-    try:
-        table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: not valid TOML: {error}") from None
+    with within_parser_limits(path):
+        try:
+            table = _with_choices_in_any_case(tomllib.loads(text), _choices(kind))
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{path}: not valid TOML: {error}") from None
     if (version := table.pop("format", FORMAT)) != FORMAT:
         place = _place(path, text, ["format"])
         raise UsageError(f"{place}: format is {version!r}, and this seatrial reads format {FORMAT}")
@@ -45,6 +46,22 @@ def load(path: Path, kind: type[T]) -> T:
         raise UsageError(_explain(str(error), path, text, kind)) from None
 
 
+def _choices(kind: type) -> dict[str, list[str]]:
+    return {
+        name: [value for each in getattr(info, "types", [info]) for value in getattr(each, "values", ())]
+        for name, info in _fields(msgspec.inspect.type_info(kind))
+    }
+
+
+def _with_choices_in_any_case(table: dict[str, Any], choices: dict[str, list[str]]) -> dict[str, Any]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            _with_choices_in_any_case(value, choices)
+        elif isinstance(value, str) and value.lower() in choices.get(key, ()):
+            table[key] = value.lower()
+    return table
+
+
 def _explain(message: str, path: Path, text: str, kind: type) -> str:
     cause, _, where = message.partition(" - at ")
     keys = re.findall(r"\.(\w+)", where)
@@ -52,9 +69,7 @@ def _explain(message: str, path: Path, text: str, kind: type) -> str:
         known = [name for name, _ in _fields(msgspec.inspect.type_info(kind))]
         return f"{_place(path, text, [*keys, field[1]])}: unknown key {field[1]!r}.{suggestion(field[1], known)}"
     if cause.startswith("Invalid enum value"):
-        info = dict(_fields(msgspec.inspect.type_info(kind)))[keys[-1]]
-        choices = (value for each in getattr(info, "types", [info]) for value in getattr(each, "values", ()))
-        cause += f". Choose from: {', '.join(choices)}."
+        cause += f". Choose from: {', '.join(_choices(kind)[keys[-1]])}."
     return f"{_place(path, text, keys)}: {keys[-1] + ': ' if keys else ''}{cause}"
 
 

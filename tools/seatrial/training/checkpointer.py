@@ -2,13 +2,11 @@
 # SPDX-License-Identifier: MIT-0
 """Sharded checkpoints, written in the background, that load at any world size or layout."""
 
-import errno
-import io
+import contextlib
 import json
 import os
-import shutil
+import time
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,16 +17,17 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from seatrial.base import status
-from seatrial.base.console import size_text, some, tell
+from seatrial.base.console import some, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically, write_failure
 from seatrial.distributed import runtime
 from seatrial.distributed.device import CPU, backend_for, make_current, synchronize
 from seatrial.distributed.fsdp import local_part
-from seatrial.protocol import Kind, Saved
+from seatrial.protocol import Saved
 from seatrial.results.result import SKIP, Check
 from seatrial.training import checkpoint_files as files
 from seatrial.training import extras
+from seatrial.training.checkpoint_writing import Publisher
 from seatrial.training.verdicts import digest
 from seatrial.training.weights import State, Weights
 
@@ -54,22 +53,27 @@ class Checkpointer:
         self.folder = Path(folder)
         self.last: Path | None = None
         """The checkpoint that was last saved or loaded."""
+        self.line: str | None = None
+        """What the run was told to start from. Its checkpoints record it."""
         self._weights = Weights(
             {"model": model} if isinstance(model, torch.nn.Module) else model,
             optimizer if isinstance(optimizer, Mapping) else {"optimizer": optimizer},
         )
         # As JSON gives it back, or a tuple would differ from the list that was saved for it.
-        self._keep, self._identity = keep, json.loads(json.dumps(identity or {}))
+        self._identity = json.loads(json.dumps(identity or {}))
         self._world = runtime.world()
         self._warn = warn or (lambda text: tell(f"warning: {text}") if self._world.rank == 0 else None)
         # Saving overlaps training, so its collectives need a group of their own.
         self._group: Any = dist.new_group(backend=backend_for(CPU.type), timeout=runtime.collective_timeout())
         # A thread that has set no device would open a context on the first one.
-        self._publisher = ThreadPoolExecutor(1, "checkpoint", make_current, (self._world.device,))
+        self._thread = ThreadPoolExecutor(1, "checkpoint", make_current, (self._world.device,))
         self._copies: dict[tuple[str, str], torch.Tensor] = {}
         self._pending: Future[None] | None = None
-        self._tends_folder, self.strangers = self._survey_folder()
+        self._verified: set[Path] = set()
+        self._other_lines: list[Path] = []
+        tends_folder, self.strangers = self._survey_folder()
         self.shared = not self.strangers
+        self._publisher = Publisher(self.folder, self._group, keep, tends_folder, self.shared, self._warn)
         if self.strangers:
             self._warn(
                 f"{self.folder} is not shared: {some(self.strangers)} cannot see rank 0's files. Each host saves and"
@@ -80,19 +84,14 @@ class Checkpointer:
         """Copy the state and return; the files are written while training goes on. Each rank gets its `extra` back."""
         readable, packed = extras.split(extra or {})
         self.wait()
-        final = files.path_for(self.folder, step)
-        draft = final.with_name(final.name + files.PARTIAL)
-        if self._tends_folder:
-            for leftover in self.folder.glob(f"step-*{files.PARTIAL}"):
-                shutil.rmtree(leftover)
-            about = {"format": files.FORMAT, "step": step, "identity": self._identity, "ranks": self._world.size}
-            write_atomically(draft / files.STATE_FILE, json.dumps(about | {"extra": readable}))
-        runtime.barrier()
+        self.leave_other_lines()
+        self._verified.clear()
+        about = {"format": files.FORMAT, "step": step, "identity": self._identity, "ranks": self._world.size}
         state = self._copy_of_state()
         if packed:
             state[_EXTRAS] = {str(self._world.rank): torch.frombuffer(bytearray(packed), dtype=torch.uint8)}
-        self._pending = self._publisher.submit(self._publish, state, draft, final, step)
-        self.last = final
+        self._pending = self._thread.submit(self._publish, state, about | {"line": self.line, "extra": readable})
+        self.last = files.path_for(self.folder, step)
 
     def wait(self) -> None:
         """Until the last save is whole on disk."""
@@ -105,11 +104,12 @@ class Checkpointer:
     def close(self) -> None:
         """Finish the last save, and give back the connections. Needed only where many are made."""
         self.wait()
-        self._publisher.shutdown()
+        self._thread.shutdown()
         dist.destroy_process_group(self._group)
 
     def load(self, source: str | Path | None = None) -> dict[str, Any] | None:
         """Load the latest whole checkpoint of `source` or the folder. Returns its `extra` and `step`, or None."""
+        self._verified &= {Path(source)} if source else set()  # Only what `latest` has just returned counts as read.
         path = self.latest(source)
         if path is None:
             return None
@@ -123,18 +123,48 @@ class Checkpointer:
             )
         # In a larger world than the saved one, the new ranks take the old ones' state in turn.
         packed = self._read(path, extra_of=self._world.rank % state.get("ranks", 1))
-        self.last = path
+        self.last, self.line = path, self.line or state.get("line")
+        self._verified.clear()
+        if self.shared and self._world.rank == 0:
+            own = files.steps_in(self.folder) if not files.is_checkpoint(self.folder) else {}
+            is_own = path.resolve().parent == self.folder.resolve()
+            self._other_lines = [each for step, each in own.items() if step > state["step"] or not is_own]
         return extras.join(state["extra"], packed) | {"step": state["step"]}
 
     def latest(self, source: str | Path | None = None) -> Path | None:
-        """The newest checkpoint that every rank can read in full."""
+        """The newest checkpoint that every host can read, and whose every byte is as it was saved."""
         self.wait()
         for path in reversed(runtime.from_rank_zero(list(files.steps_in(Path(source or self.folder)).values()))):
-            defects = runtime.gather(files.defect(path) if self._tends_folder or self._world.local_rank == 0 else None)
-            if not any(defects):
+            if not (defect := self._defect(path)):
                 return path
-            self._warn(f"passing over {path}: {next(filter(None, defects))}")
+            self._warn(f"passing over {path}: {defect}")
+            self._other_lines += [path] if self.shared and not source else []
         return None
+
+    def leave_other_lines(self) -> None:
+        """Set aside the checkpoints that training will not go on from. The first save does, if nobody did before."""
+        paths, self._other_lines = (
+            [path for path in dict.fromkeys(self._other_lines) if path != self.last and path.exists()],
+            [],
+        )
+        if paths and self._world.rank == 0:
+            home = self.folder / f"abandoned-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+            try:
+                home.mkdir()
+                for path in paths:
+                    path.rename(home / path.name)
+            except OSError as error:
+                raise write_failure(home, error) from None
+            tell(f"{some(path.name for path in paths)} moved to {home}, since training does not go on from them")
+
+    def _defect(self, path: Path) -> str | None:
+        """Each rank reads its share of the files."""
+        if path in self._verified:
+            return None
+        with runtime.watchdog().busy():
+            defect = next(filter(None, runtime.gather(files.defect(path, self._world.rank, self._world.size))), None)
+        self._verified.update([] if defect else [path])
+        return defect
 
     def verify(self, step: int) -> Check:
         """Prove that the checkpoint of `step`, the step just trained, loads."""
@@ -146,7 +176,8 @@ class Checkpointer:
         bad = [rank for rank, problem in enumerate(problems) if problem]
         good = "loads, and equals the state in memory" if self.shared else "has sound shards on every host"
         detail = f"{problems[bad[0]]} on {some(map(self._world.name, bad))}" if bad else good
-        return Check.of("checkpoint", not bad, f"{self.last} {detail}", (self._world.hosts[rank] for rank in bad))
+        hosts = [] if self.shared and len(bad) == len(problems) else [self._world.hosts[rank] for rank in bad]
+        return Check.of("checkpoint", not bad, f"{self.last} {detail}", hosts)
 
     @torch.no_grad()
     def _copy_of_state(self) -> State:
@@ -169,6 +200,7 @@ class Checkpointer:
         world = self._world
         token = runtime.from_rank_zero(os.urandom(8).hex())
         marker = self.folder / f".{token}-{world.rank}"
+        is_new = not self.folder.exists()
         if world.local_rank == 0:
             write_atomically(marker, b"")
         runtime.barrier()
@@ -183,50 +215,23 @@ class Checkpointer:
         )
         sightings = runtime.gather(sees_first)
         marker.unlink(missing_ok=True)
+        runtime.barrier()
+        if is_new:
+            with contextlib.suppress(OSError):  # A run that is refused leaves nothing.
+                self.folder.rmdir()
+        runtime.barrier()
         return lowest == world.rank, list(
             dict.fromkeys(host for host, sees in zip(world.hosts, sightings, strict=True) if not sees)
         )
 
-    def _publish(self, state: dict[str, Any], draft: Path, final: Path, step: int) -> None:
+    def _publish(self, state: dict[str, Any], about: dict[str, Any]) -> None:
         try:
-            # The state is on the host already. Copying ahead would wait for the device, which is training.
-            writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
-            dcp.save(state, storage_writer=writer, process_group=self._group)
-            if self._tends_folder:
-                self._replace(draft, final, step)
-        except (dcp.CheckpointException, OSError) as error:
+            self._publisher.publish(state, about)
+        except Failure as failure:
             # Shared at once: training should not go on for long without the checkpoint that it counts on.
-            raise runtime.watchdog().share(self._save_failure(error, draft)) from None
+            raise runtime.watchdog().share(failure) from None
         if self._world.rank == 0 and self.shared:
-            status.report(Saved(step))
-
-    def _replace(self, draft: Path, final: Path, step: int) -> None:
-        retired = final.with_name(f"{final.name}-old{files.PARTIAL}")
-        if final.exists():
-            final.rename(retired)
-        draft.rename(final)
-        shutil.rmtree(retired, ignore_errors=True)
-        # Only now that its successor is whole does an older checkpoint go. Broken ones keep no place.
-        older = [path for number, path in files.steps_in(self.folder).items() if number < step]
-        sound = [path for path in older if not self.shared or (path / ".metadata").exists()]
-        for path in sound[: max(0, len(sound) - self._keep + 1)]:
-            shutil.rmtree(path)
-
-    def _save_failure(self, error: BaseException, draft: Path) -> Failure:
-        ranks = list(error.failures) if isinstance(error, dcp.CheckpointException) else [self._world.rank]
-        cause = error.failures[ranks[0]][0] if isinstance(error, dcp.CheckpointException) else error
-        # torch's writer reports a full disk as a position that it did not expect.
-        if not isinstance(cause, OSError) and "unexpected pos" in str(cause):
-            cause = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        failure = write_failure(draft, cause if isinstance(cause, OSError) else OSError(str(cause)))
-        room = size_text(shutil.disk_usage(self.folder).free)
-        message = (
-            f"{failure} It failed on {some(map(self._world.name, ranks))}, with {room} free. Earlier checkpoints are"
-            " intact."
-        )
-        return Failure(
-            message, kind=Kind.STORAGE, hosts=() if self.shared else (self._world.hosts[rank] for rank in ranks)
-        )
+            status.report(Saved(about["step"]))
 
     def _read(self, path: Path, extra_of: int | None = None) -> bytes | None:
         """Loads the weights. Returns the packed `extra` of that rank, if it saved one."""
@@ -251,6 +256,9 @@ class Checkpointer:
 
     @torch.no_grad()
     def _reload(self, path: Path) -> str | None:
+        self._verified.clear()
+        if defect := self._defect(path):
+            return f"is not sound: {defect}"
         # In place, since a second copy of the state may not fit.
         before = digest(self._shards())
         for shard in self._shards():
@@ -267,16 +275,11 @@ class Checkpointer:
         )
 
     def _read_own_shards(self, path: Path) -> str | None:
-        metadata = runtime.from_rank_zero(files.read_metadata(path) if self._world.rank == 0 else None)
-        assert metadata is not None
-        for index, entry in metadata.storage_data.items():
-            if entry.relative_path.startswith(f"__{self._world.rank}_"):
-                try:
-                    with (path / entry.relative_path).open("rb") as stream:
-                        stream.seek(entry.offset)
-                        data = stream.read(entry.length)
-                    if len(data) < entry.length or (data[:2] == b"PK" and zipfile.ZipFile(io.BytesIO(data)).testzip()):
-                        return f"has a damaged {index.fqn}"
-                except (OSError, zipfile.BadZipFile) as error:
-                    return f"has an unreadable {index.fqn} ({error})"
-        return None
+        try:
+            saved, found = files.read_state(path)["checksums"], files.own_checksums(path, self._world.rank)
+        except (OSError, ValueError) as error:
+            return f"is unreadable ({error})"
+        changed = [
+            name for name in saved if name.startswith(f"__{self._world.rank}_") and found.get(name) != saved[name]
+        ]
+        return f"has a damaged {changed[0]}" if changed else None

@@ -18,6 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from seatrial.base.console import tell
+from seatrial.base.errors import Failure
 from seatrial.distributed import device as devices
 from seatrial.distributed.runtime import cpu_group, is_set_up, own_rank, world
 from seatrial.results import metrics as metrics_file
@@ -51,6 +53,8 @@ class History:
         self.path = Path(output_dir) / "metrics.jsonl"
         self.log_every = log_every
         self.listeners: list[Callable[[Row], None]] = []
+        self.write_error: str | None = None
+        """Why rows are missing from the file, if any are."""
         self._device = world().device if is_set_up() else devices.CPU
         self._recent: collections.deque[Row] = collections.deque(maxlen=1000)
         self._peak: tuple[float, str] | None = None
@@ -165,7 +169,12 @@ class History:
             self._row_offset = self.path.stat().st_size if self.path.exists() else 0
         else:
             os.truncate(self.path, self._row_offset)
-        metrics_file.append_row(self.path, self._row)
+        try:
+            metrics_file.append_row(self.path, self._row)
+        except Failure as failure:
+            if not self.write_error:
+                tell(f"warning: {failure} Training goes on.")
+            self.write_error, self._row_offset = failure.message, None
 
     def _reopen_last_row(self, step: int) -> None:
         """A run that resumes after `step` may still add to that step's row. The file has just been rewound."""
@@ -192,8 +201,7 @@ class History:
             "data_seconds": data / steps,
             "compute_seconds": (seconds - data - checkpoint) / steps,
             "checkpoint_seconds": checkpoint / steps,
-            "rank_step_seconds": (ranks["seconds"] / steps).round(decimals=6).tolist(),
-            "rank_data_seconds": (ranks["data"] / steps).round(decimals=6).tolist(),
+            **metrics_file.by_rank(*((ranks[name] / steps).round(decimals=6).tolist() for name in ("seconds", "data"))),
             "peak_memory_bytes": int(ranks["memory"].max()),
             "time": time.time(),
         }

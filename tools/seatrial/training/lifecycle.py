@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 from seatrial import protocol
 from seatrial.base import status
-from seatrial.base.console import say, tell
+from seatrial.base.claim import Claim
+from seatrial.base.console import flush, say, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import redact, redact_all
 from seatrial.cluster.schedulers import detect_scheduler, job_id, restarts
@@ -51,7 +52,11 @@ class Lifecycle:
         """Set this to have MLflow store the model."""
         self.restarts = restarts(os.environ)
         self.follows_interruption = False
+        self.before_training: list[Callable[[], None]] = []
+        """What changes the disk, and so must wait until the flags can no longer be refused."""
         self._options = options
+        self._claims: list[Claim] = []
+        self._has_begun, self._given_config = False, dict(self.result.config)
         self._rank = runtime.own_rank()
         self._folder: Path | None = None
         self._observers: Observers | None = None
@@ -101,6 +106,10 @@ class Lifecycle:
                 resumed=after_step > 0 or self.restarted,
             )
             self.history.listeners.append(self._observers.record)
+            self._begin_in_folder()
+        self._has_begun = True
+        for action in self.before_training:
+            action()
         self.describe(resumed_after_step=after_step)
         self.stop_requested = StopVote()
         self._until_the_verdict.callback(self.stop_requested.close)
@@ -141,6 +150,11 @@ class Lifecycle:
     def busy(self) -> contextlib.AbstractContextManager[None]:
         """For work that may keep the other ranks waiting for longer than the timeout."""
         return self._watchdog.busy()
+
+    def claim(self, folder: Path) -> None:
+        """Refuse to share `folder` with another job."""
+        if self._rank == 0:
+            self._claims.append(Claim(folder))
 
     def interruption(self, step: int, *, saved: bool = True) -> Failure:
         """Raise this after saving, once `stop_requested()` is true."""
@@ -192,19 +206,35 @@ class Lifecycle:
         context, result = job_context(os.environ), self.result
         run_id = context.run_id or folders.new_run_id(job_id(os.environ))
         stated = self._options.output_dir or context.output_dir
-        folder = Path(stated) if stated else folders.default_folder(result.case, run_id, result.config)
+        for folder in [Path(stated)] if stated else folders.default_folders(result.case, run_id, result.config):
+            # Another run of this allocation may be in a default folder.
+            with contextlib.nullcontext() if stated else contextlib.suppress(UsageError):
+                self.claim(folder)
+                break
         self.follows_interruption = folders.earlier_verdict(folder) == INTERRUPTED
-        folders.set_result_aside(folder)
-        folders.update_description(
-            folder, case=result.case, config=result.config, versions=result.versions, topology=result.topology
-        )
         self._folder = folder
         status.report(protocol.FolderOpened(str(folder.resolve())))
+
+    def _begin_in_folder(self) -> None:
+        """Until now, a usage error leaves the folder as it was."""
+        if not self._has_begun:
+            self._has_begun, result = True, self.result
+            folders.set_result_aside(self.output_dir)
+            about = {name: getattr(result, name) for name in ("case", "versions", "topology", "started")}
+            folders.update_description(self.output_dir, config=self._given_config, **about)
+
+    def _release_folders(self) -> None:
+        for claim in reversed(self._claims):
+            claim.close()
 
     def _finish(self) -> None:
         together = dist.is_initialized()  # A script may end by destroying its group.
         with self._watchdog.busy():
             self._profiling.close()
+            if fault := self.faults.unplanted:
+                self.check(Check("inject", FAIL, f"{fault} was never planted: the run did not come to it"))
+            if self.history.write_error:
+                self.check(Check("metrics", WARN, f"rows are missing: {self.history.write_error}"))
             own = (self._profiler.summary, [check for check in self.result.checks if check.status == FAIL])
             self._add_reports(runtime.gather(own) if together else [own])
             self.result.summary |= self.history.summary()
@@ -215,6 +245,7 @@ class Lifecycle:
         self._ending.acquire()
         self._watchdog.on_failure = self._watchdog.end_job
         self._watchdog.forget_beats()
+        self._release_folders()
         self._until_the_verdict.close()
         if verdict == FAIL and self._rank == 0:
             failed = [check for check in self.result.checks if check.status == FAIL]
@@ -261,18 +292,24 @@ class Lifecycle:
                     self._open_folder()
                 self._conclude(failure, quiet=voice is status.Voice.LAUNCHER)
             except Failure as unwritten:
-                status.print_failure(unwritten)
+                if voice is not status.Voice.LAUNCHER:  # The cause matters more than the verdict's fate.
+                    for each in dict.fromkeys((failure.message, unwritten.message)):
+                        status.print_failure(Failure(each))
+        self._release_folders()
         if runtime.is_set_up() and failure.is_spoken_by(0):
             self._watchdog.leave_together(20)
-        sys.stdout.flush()
+        flush()
         os._exit(failure.exit_code)  # Other threads may be stuck in a collective.
 
     def _conclude(self, failure: Failure | None, *, quiet: bool = False) -> None:
         usage = failure is not None and failure.kind is Kind.USAGE
         if failure and not quiet and (usage or self._folder is None):
             status.print_failure(failure)
-        if self._folder is None:
+        if self._folder is None or (usage and not self._has_begun):
             return
+        for claim in self._claims:
+            claim.free_reserve()
+        self._begin_in_folder()
         if failure:  # On disk first: trackers take time, and the launcher may not wait.
             self.result.write(self._folder)
             status.report(protocol.VerdictWritten(shown=usage))

@@ -14,10 +14,10 @@ from seatrial.base.errors import UsageError
 from seatrial.distributed.fsdp import local_part
 from seatrial.results.result import Check
 from seatrial.training import extras
-from seatrial.training.checkpoint_files import STATE_FILE, read_state
 from seatrial.training.checkpointer import Checkpointer
 from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.randomness import random_state, set_random_state
+from seatrial.training.resumption import load_newest
 from seatrial.training.verdicts import stop_if_nonfinite
 from seatrial.training.weights import Weights
 
@@ -65,6 +65,8 @@ class Tracked:
         self, folder: Path, source: str | Path | None, keep: int, identity: dict[str, Any] | None
     ) -> dict[str, Any]:
         """Load the checkpoint to go on from, if there is one. Returns what it holds besides the weights."""
+        if self._run.output_dir.resolve() not in (folder.resolve(), *folder.resolve().parents):
+            self._run.claim(folder)
         self._checkpointer = Checkpointer(
             folder,
             self._models,
@@ -131,18 +133,3 @@ class Tracked:
         trained = (each for model in self._models.values() for each in model.parameters() if each.requires_grad)
         sums = [local_part(each).sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in trained]
         return all(total.isfinite() for total in sums)
-
-
-def load_newest(run: Lifecycle, checkpointer: Checkpointer, source: str | Path | None) -> dict[str, Any]:
-    """The saved state, or nothing. A job's own later checkpoints outrank those that it began from."""
-    named = checkpointer.latest(source) if source and Path(source) != checkpointer.folder else None
-    pinned = named and not run.restarted and (Path(source or "") / STATE_FILE).exists()
-    found = [path for path in (named, None if pinned else checkpointer.latest()) if path]
-    if not found:
-        if source:
-            run.say(f"No complete checkpoint in {source}: starting fresh")
-        return {}
-    path = max(found, key=lambda each: read_state(each)["step"])
-    state = checkpointer.load(path) or {}
-    run.say(f"Resuming from {path}, after step {state['step']}")
-    return state

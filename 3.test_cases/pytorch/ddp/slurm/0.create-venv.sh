@@ -29,6 +29,7 @@ packages=(
   plotext==5.3.2
   prometheus-client==0.27.0
   psutil==7.2.2
+  pyzstd==0.19.1
   rich==15.0.0
   safetensors==0.8.0
   scikit-learn==1.7.2

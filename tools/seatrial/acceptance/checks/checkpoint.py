@@ -10,7 +10,7 @@ from seatrial.acceptance.orders import Order
 from seatrial.acceptance.speeds import against_floors
 from seatrial.acceptance.trial import Procedure, Stage, Trial
 from seatrial.base.console import size_text, some
-from seatrial.results.findings import judged
+from seatrial.results.findings import Component, Finding, judged
 from seatrial.results.result import WARN, Check
 
 
@@ -22,6 +22,7 @@ class Stored(msgspec.Struct, frozen=True):
     intact: bool
     strangers: list[str]
     """The hosts that cannot see rank 0's files."""
+    damage: str = ""
 
 
 class Store(Order[Stored], frozen=True):
@@ -38,6 +39,8 @@ def run(trial: Trial) -> list[Check]:
     speeds = {"save GB/s": first.size / 1e9 / max(each.save_seconds for each in ranks)}
     wrong = [seat for seat, each in zip(outcome.seats, ranks, strict=True) if not each.intact]
     findings = trial.blame_together(wrong, outcome.seats, "what was loaded differs", "what was saved") if wrong else []
+    if first.damage:
+        findings = [Finding(Component.FLEET, "the file system", first.damage, "what was saved", "Tell its admins.")]
     if first.strangers and not findings:
         detail = f"{some(first.strangers)} cannot see rank 0's files in {trial.folder}, so no job can resume from there"
         # If no other host sees them, the folder is local everywhere, or the odd one out is rank 0's.

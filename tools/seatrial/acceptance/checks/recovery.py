@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 from seatrial.acceptance.trial import Procedure, Stage, Trial
+from seatrial.base.files import set_aside
 from seatrial.launch.job import Job, Outcome
 from seatrial.launch.session import Task
 from seatrial.results.metrics import read_rows
@@ -24,6 +25,7 @@ def run(trial: Trial) -> list[Check]:
     losses = []
     for name, fault in faults.items():
         home = trial.folder / f"recovery-{name}"
+        set_aside(home)  # Or the case would find its training done.
         outcome = _train(trial, home, fault, retries=int(name == "killed"))
         suspects, log = outcome.result.suspects() if outcome.result else [], home.with_suffix(".log")
         if outcome.last.failure or outcome.result is None:

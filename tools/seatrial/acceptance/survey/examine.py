@@ -17,7 +17,7 @@ from seatrial.cluster.schedulers import Scheduler
 from seatrial.launch.attempt import Attempt
 from seatrial.launch.placement import Peers, Placement
 from seatrial.launch.session import AT_ONCE, Session, Task
-from seatrial.results.result import FAIL, PASS, SKIP, Check, Result
+from seatrial.results.result import FAIL, PASS, SKIP, Check, Result, timestamp
 
 _MEETING_SECONDS = 8
 
@@ -31,6 +31,7 @@ class Examination:
         self._session, self._timeout, self._with_torch = session, timeout, with_torch
         self._checks: list[Check] = []
         self._port: int | None = None
+        self._started = timestamp()
 
     def gather(self) -> None:
         placement, here = self._session.placement, self._session.survey.machine.hostname
@@ -72,7 +73,7 @@ class Examination:
         survey = self._session.survey
         versions = {"torch": next(iter(self.facts.values()))["stack"].get("torch")} if self.facts else {}
         topology = {"scheduler": survey.scheduler.name, "site": survey.site.name, "hosts": list(self.facts)}
-        return Result("doctor", self.checks(), {"timeout": self._timeout}, versions, topology)
+        return Result("doctor", self.checks(), {"timeout": self._timeout}, versions, topology, started=self._started)
 
     def _through_launcher(self, marker: str) -> None:
         session, timeout = self._session, self._timeout

@@ -73,8 +73,8 @@ def open_data(run: Lifecycle, args: argparse.Namespace, draw: Draw) -> tuple[Tok
         tokenizer = Tokenizer(args.tokenizer)
         tokenizer.require_fit(args.vocab_size)
         batches = data.open_batches(args, tokenizer, draw)
-    if shortfall := data.prepared_shortfall(args, tokenizer, draw.global_batch):
-        run.warn("dataset", shortfall)
+    for warning in filter(None, (data.prepared_shortfall(args, tokenizer, draw.global_batch), data.passed_over(args))):
+        run.warn("dataset", warning)
     if args.dataset_config_name and (args.dataset.lower() == "builtin" or hub.is_local(args.dataset)):
         run.warn("dataset", "--dataset_config_name does not apply to local text")
     return tokenizer, batches

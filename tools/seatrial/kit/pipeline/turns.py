@@ -16,7 +16,7 @@ from seatrial.spec.preset import Shape
 from seatrial.training.checkpoint_files import latest_state
 from seatrial.training.checkpointer import Checkpointer
 from seatrial.training.loop import Run
-from seatrial.training.tracked import load_newest
+from seatrial.training.resumption import load_newest
 
 
 @dataclass(frozen=True)

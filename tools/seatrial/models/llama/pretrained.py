@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_atomically, write_failure
-from seatrial.base.text import read_settings
+from seatrial.base.text import read_json
 from seatrial.data import hub
 from seatrial.distributed.fsdp import whole
 from seatrial.distributed.runtime import watchdog, world
@@ -150,7 +150,6 @@ def _stored_name(name: str) -> str:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_settings(path)))
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path}: not a JSON object: {error}") from None
+    if not isinstance(table := read_json(path), dict):
+        raise UsageError(f"{path}: expected a JSON object")
+    return table

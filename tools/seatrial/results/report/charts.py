@@ -23,6 +23,7 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _MOST_NAMED_HOSTS = 32
+_MOST_BARS, _SLOWEST = 128, 10
 
 
 def charts(runs: list[RunView]) -> list[tuple[str, str]]:
@@ -58,14 +59,18 @@ def _curves(runs: list[RunView]) -> Iterator[tuple[str, Figure]]:
 
 
 def _rank_times(run: RunView) -> Iterator[tuple[str, Figure]]:
-    if steps := run.per_rank("rank_step_seconds"):
-        figure, axes = _axes("rank", "median ms a step")
-        for seconds, label, colour in (
-            (steps, "whole step", "#b8c4d6"),
-            (run.per_rank("rank_data_seconds"), "waiting for data", "#d9730d"),
-        ):
-            axes.bar(range(len(seconds)), [each * 1e3 for each in seconds], label=label, color=colour)
-        axes.locator_params("x", integer=True)
+    if times := run.digest.rank_medians():
+        is_whole = len(times) <= _MOST_BARS and len(times) == max(times) + 1
+        if not is_whole:
+            by_step, by_data = (sorted(times, key=lambda rank, at=at: -times[rank][at]) for at in (0, 1))  # type: ignore[misc]
+            times = {rank: times[rank] for rank in sorted({*by_step[:_SLOWEST], *by_data[:_SLOWEST]})}
+        figure, axes = _axes("rank" if is_whole else "the slowest ranks", "median ms a step")
+        for column, (label, colour) in enumerate((("whole step", "#b8c4d6"), ("waiting for data", "#d9730d"))):
+            axes.bar(range(len(times)), [each[column] * 1e3 for each in times.values()], label=label, color=colour)
+        if is_whole:
+            axes.locator_params("x", integer=True)
+        else:
+            axes.set_xticks(range(len(times)), list(times), rotation=90)
         axes.margins(y=0.25)
         axes.legend(ncols=2, loc="upper center")
         yield f"Step time by rank: {run.name}", figure

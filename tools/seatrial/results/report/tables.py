@@ -5,6 +5,7 @@
 from typing import Any
 
 from seatrial.base.console import size_text
+from seatrial.base.secrets import redact_all
 from seatrial.results.report.runs import RunView
 
 Table = list[list[str]]
@@ -13,7 +14,7 @@ Table = list[list[str]]
 def overview(runs: list[RunView]) -> Table:
     table = [["run", "case", "verdict", "ranks", "step", "loss", "samples/s", "tokens/s", "MFU", "memory"]]
     for run in runs:
-        last = run.rows[-1] if run.rows else {}
+        last = run.digest.last
         rates = (_cell(run.median(name), ",.0f") for name in ("samples_per_second", "tokens_per_second"))
         where = [run.name, run.result.case, run.verdict, _cell(run.result.topology.get("world_size"))]
         table.append(
@@ -60,7 +61,11 @@ def attempts_table(run: RunView) -> Table:
 
 
 def settings_table(runs: list[RunView]) -> Table:
-    settings = [run.result.topology | run.result.versions | run.result.config for run in runs]
+    results = [run.result for run in runs]
+    settings = [
+        {"started": each.started, "ended": each.ended} | each.topology | each.versions | redact_all(each.config)
+        for each in results
+    ]
     names = dict.fromkeys(name for each in settings for name, value in each.items() if value is not None)
     return [
         ["", *(run.name for run in runs)],

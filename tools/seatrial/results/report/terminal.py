@@ -19,8 +19,11 @@ def show_runs(runs: list[RunView]) -> None:
     for metric in ("loss", "tokens_per_second", "samples_per_second"):
         if shown := [run for run in runs if run.worth_plotting(metric)]:
             say(_plot(shown, metric))
-    for table in (*(tables.checks_table(run) for run in runs[:1]), tables.overview(runs)):
+    titled = [(f"{run.name}: {run.verdict}", tables.checks_table(run)) for run in runs]
+    for title, table in (*titled, ("All runs", tables.overview(runs))):
         if table[1:]:
+            if len(runs) > 1:
+                say(printable(title))
             print_table(table[0], table[1:])
             say("")
 

@@ -3,8 +3,11 @@
 """Feeds a tracker from a thread, so that an outage never reaches training."""
 
 import collections
+import os
+import re
 import threading
 import time
+import urllib.request
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -23,6 +26,7 @@ _ROWS_PER_CALL = 200
 class Tracker(Protocol):
     name: str
     location: str
+    url: str
 
     def start(self, run_name: str, parameters: dict[str, Any], run_id: str | None) -> str:
         """Begin a run, or continue `run_id`. Returns the run's id."""
@@ -30,6 +34,20 @@ class Tracker(Protocol):
     def log(self, rows: list[Row]) -> None: ...
 
     def finish(self, verdict: str, model: Any) -> None: ...
+
+
+def _mind_proxy(url: str) -> str:
+    """A proxy cannot reach this host's loopback, so calls to it go direct. Any other gets a remark for its errors."""
+    scheme, _, rest = url.partition("://")
+    host = re.split(r":\d*(?:/|$)|/", rest.rpartition("@")[2])[0].strip("[]")
+    proxies = urllib.request.getproxies_environment()
+    proxy = proxies.get(scheme) or proxies.get("all") if scheme in ("http", "https") else None
+    if not proxy or urllib.request.proxy_bypass(host):
+        return ""
+    if host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host):
+        os.environ["no_proxy"] = ",".join(filter(None, (proxies.get("no"), host)))
+        return ""
+    return f"; calls go through {scheme}_proxy={redact(proxy)}, unless you add {host} to no_proxy"
 
 
 class BackgroundTracker:
@@ -42,6 +60,7 @@ class BackgroundTracker:
         remember_id: Callable[[str], None],
     ) -> None:
         self._tracker = tracker
+        self._proxy_remark = _mind_proxy(tracker.url)
         self._start: Callable[[], None] = lambda: remember_id(tracker.start(run_name, parameters, run_id))
         self._started = False
         self._rows: collections.deque[Row] = collections.deque()
@@ -70,7 +89,9 @@ class BackgroundTracker:
             self._thread.join(0.1)
         name, location = self._tracker.name, self._tracker.location
         if not self._finished or self._dropped:
-            cause = self._error or ("its queue overflowed" if self._dropped else "no answer in time")
+            cause = self._error or (
+                "its queue overflowed" if self._dropped else f"no answer in time{self._proxy_remark}"
+            )
             return Check(name, WARN, f"{location} lacks part of this run ({cause}); metrics.jsonl has all of it")
         if self._had_outage:
             return Check(name, WARN, f"{location} was down for a while, and has caught up")
@@ -83,7 +104,7 @@ class BackgroundTracker:
                 self._send(ending)
                 self._error = None
             except Exception as error:  # Whatever a tracker raises, training goes on.
-                cause = redact(" ".join(str(error).split()))[:300]
+                cause = redact(" ".join(str(error).split()))[:300] + self._proxy_remark
                 if not self._error:
                     where = redact(self._tracker.location)
                     tell(f"warning: cannot log to {self._tracker.name} at {where}: {cause}. Training goes on.")

@@ -2,12 +2,16 @@
 # SPDX-License-Identifier: MIT-0
 """MLflow: a local database, a server, or a SageMaker ARN."""
 
+import contextlib
 import importlib.metadata
 import logging
 import os
+import re
 import tempfile
+from pathlib import Path
 from typing import Any
 
+from seatrial.base.files import exclusive
 from seatrial.results.metrics import Row, numbers_in
 from seatrial.results.result import FAIL, INTERRUPTED, PASS
 
@@ -29,7 +33,7 @@ class MlflowTracker:
     name = "mlflow"
 
     def __init__(self, uri: str | None, experiment: str) -> None:
-        self.location = uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+        self.location = self.url = uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
         self._experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or experiment
         self._run_id: str | None = None
         for name, value in _DEFAULTS.items():
@@ -41,18 +45,30 @@ class MlflowTracker:
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         mlflow.set_tracking_uri(self.location)  # SageMaker's signer reads its ARN from here.
-        self._client = client = mlflow.MlflowClient(self.location)
-        self._run_id = self._run_id or run_id
-        if self._run_id is None:
-            found = client.get_experiment_by_name(self._experiment)
-            experiment = found.experiment_id if found else client.create_experiment(self._experiment)
-            self._run_id = str(client.create_run(experiment, run_name=run_name).info.run_id)
+        # Jobs that start at once would each lay out a new store's tables.
+        database = re.fullmatch(r"sqlite:///([^?]+).*", self.location)
+        with exclusive(Path(database[1])) if database else contextlib.nullcontext():
+            self._client = client = mlflow.MlflowClient(self.location)
+            self._run_id = self._run_id or run_id
+            if self._run_id is None:
+                self._run_id = str(client.create_run(self._experiment_id(), run_name=run_name).info.run_id)
         # A parameter cannot change, so a resumed job adds only the new ones.
         known = client.get_run(self._run_id).data.params
         new = [Param(key, str(value)) for key, value in parameters.items() if key not in known]
         client.log_batch(self._run_id, params=new)
         client.update_run(self._run_id, status="RUNNING")
         return self._run_id
+
+    def _experiment_id(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if not self._client.get_experiment_by_name(self._experiment):
+            try:
+                return str(self._client.create_experiment(self._experiment))
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
+                    raise
+        return str(self._client.get_experiment_by_name(self._experiment).experiment_id)
 
     def log(self, rows: list[Row]) -> None:
         from mlflow.entities import Metric

@@ -15,6 +15,7 @@ class WandbTracker:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.url = os.environ.get("WANDB_BASE_URL", "")
         self._project = os.environ.get("WANDB_PROJECT", "seatrial")
         self.location = f"project {self._project} ({os.environ.get('WANDB_MODE', 'online')})"
 

@@ -1,0 +1,113 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What is resumed is what was saved. Each test damages the real files."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from seatrial.base.errors import UsageError
+from seatrial.training.checkpoint_files import defect
+from tests.ranks import Job
+from tests.support import FSDP, flip_a_bit, losses_of, result_of, snapshot_of
+
+TINY = ("--bf16=0", "--hidden_width=32", "--num_layers=1", "--max_context_width=16", "--device=cpu", "--lr=1e-2")
+EIGHT = (*TINY, "--max_steps=8", "--checkpoint_freq=2", "--checkpoint_keep=9", "--output_dir=out")
+
+
+def fsdp(*flags, size=2, **options):
+    return Job(size, FSDP, *EIGHT, *flags, **options)
+
+
+def step(number, folder="out/checkpoints"):
+    return Path(folder, f"step-{number:08d}")
+
+
+def names_in(pattern):
+    return sorted(int(path.name[5:]) for path in Path("out/checkpoints").glob(pattern))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    os.chdir(home := tmp_path_factory.mktemp("eight"))
+    fsdp().finish()
+    return home / "out"
+
+
+@pytest.fixture
+def trained(original, own_folder):
+    shutil.copytree(original, "out")
+    return losses_of("out")
+
+
+def test_any_flipped_bit_and_any_swapped_file_is_found(trained):
+    dice = random.Random(0)
+    for path in sorted(step(8).iterdir()) * 25:
+        sound = path.read_bytes()
+        flip_a_bit(path, dice.randrange(len(sound)), dice.randrange(8))
+        try:
+            assert defect(step(8), 0), path
+        except UsageError as refusal:
+            assert "has format" in str(refusal)
+        path.write_bytes(sound)
+    assert defect(step(8), 0) is None
+    shutil.copy(step(6) / "__1_0.distcp", step(8))
+    assert [defect(step(8), part, 2) for part in (0, 1)] == [None, "__1_0.distcp has changed since it was saved"]
+
+
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over_and_so_is_a_crashs_hole(trained):
+    flip_a_bit(step(8) / "__1_0.distcp")
+    with open("out/metrics.jsonl", "ab") as rows:
+        rows.write(b'{"step": 9, "lo' + bytes(5000))
+    output = fsdp().finish()
+    assert "step-00000008: __1_0.distcp has changed" in output and "after step 6" in output and "NUL bytes" in output
+    assert losses_of("out") == trained and result_of("out")["by_name"]["checkpoint folder"]["status"] == "WARN"
+    assert names_in("abandoned-*/step-*") == [8]
+
+
+def test_a_rollback_starts_a_new_line_which_a_retry_keeps_to(trained):
+    back, retry = ("--lr=2e-2", f"--resume_from_checkpoint={step(2)}"), {"SEATRIAL_ATTEMPT": 1}
+    old = snapshot_of(step(8))
+    fsdp(*back, "--checkpoint_freq=5", "--inject=kill:rank=0,step=4", "--timeout=5", size=1).finish(-9)
+    assert names_in("step-*") == [2] and names_in("abandoned-*/step-*") == [4, 6, 8]
+    assert "after step 2" in fsdp(*back, "--max_steps=6", "--checkpoint_keep=1", env=retry).finish()
+    assert "after step 6" in fsdp(*back, env=retry).finish()  # Though step 2 has gone by now.
+    assert losses_of("out")[:3] == pytest.approx(trained[:3], rel=1e-4) and losses_of("out")[-1] != trained[-1]
+    assert snapshot_of(step(8, next(Path("out/checkpoints").glob("abandoned-*")))) == old
+
+
+def test_a_retry_that_follows_a_kill_before_the_first_step_still_rolls_back(trained):
+    assert "after step 2" in fsdp(f"--resume_from_checkpoint={step(2)}", env={"SEATRIAL_ATTEMPT": 1}).finish()
+
+
+def test_bad_usage_changes_nothing_on_disk(trained):
+    shutil.copytree(step(4), "broken")
+    flip_a_bit(Path("broken/__0_0.distcp"))
+    before = snapshot_of("out")
+    for flags, message in {
+        (): "nothing is left to train",
+        ("--resume_from_checkpoint=out/checkpoints/step-00000003",): "does not exist",
+        ("--resume_from_checkpoint=broken",): "has no sound checkpoint",
+        (f"--resume_from_checkpoint={step(2)}", "--dataset=./absent"): "no such file",
+        ("--resume_from_checkpoint=absent", "--output_dir=new/deep"): "does not exist",
+    }.items():
+        assert message in fsdp(*flags).finish(2)
+    assert snapshot_of("out") == before and not Path("new").exists()
+    assert "starting fresh" in fsdp("--output_dir=aws", "--checkpoint_dir=./c", "--resume_from_checkpoint=c/").finish()
+
+
+def test_a_failed_save_gives_its_real_cause_and_leaves_no_draft(trained):
+    small_files = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    output = " ".join(fsdp("--max_steps=12", before=small_files).finish(1).split())
+    assert "File too large" in output and "ulimit -f" in output and "Free some space" not in output
+    assert result_of("out")["verdict"] == "FAIL" and not list(Path("out/checkpoints").glob("*.partial"))
+
+
+def test_a_checkpoint_that_cannot_be_removed_ends_no_run(trained):
+    step(2).rename("elsewhere")
+    step(2).symlink_to(Path("elsewhere").resolve())  # rmtree refuses a link, even to root.
+    assert "cannot remove" in fsdp("--max_steps=10", "--checkpoint_keep=1").finish()
+    assert names_in("step-*") == [2, 10]

@@ -1,0 +1,65 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""No secret, of whatever characters, reaches anything that seatrial shows or stores."""
+
+import html
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seatrial.base.secrets import command_text, redact, redact_all
+from tests.support import script, seatrial
+
+# Any piece that leaked would have one of these marks, whatever quoted it.
+SECRETS = st.lists(st.text(" !\"#$%&'()*/:;<=>?@[\\]`{|}~-é\n", max_size=4), min_size=2, max_size=4).map(
+    lambda gaps: "QQ" + "QQ".join(gaps) + "QQ"
+)
+NAMES = st.sampled_from(["password", "aws_secret_access_key", "wandb_key", "hf-token", "apiKey", "db_passwd"])
+
+
+@given(SECRETS, NAMES)
+def test_a_secret_is_blanked_wherever_a_command_line_can_hold_it(secret, name):
+    lines = [[f"--{name}", secret], [f"--{name}={secret}"], ["env", f"{name.upper().replace('-', '_')}={secret}"]]
+    lines += [[f"--uri=https://me:{secret}@host/x"], ["--uri", f"postgresql+psycopg2://me:{secret}@host:5432/db"]]
+    for words in lines:
+        shown = command_text(["python", "t.py", *words, "--lr", "0.1"])
+        assert "QQ" not in shown and shlex.split(shown)[-2:] == ["--lr", "0.1"]
+        assert "QQ" not in json.dumps(redact_all({"flags": words, name: secret}))
+        with mock.patch.object(sys, "argv", ["t.py", *words]):
+            assert "QQ" not in redact(f"cannot use {words[-1]}, nor {words[-1]!r}, nor {shlex.join(words)}")
+    assert "QQ" not in command_text(["sh", "-c", shlex.join(["t.py", f"--{name}", secret])])
+    with mock.patch.dict(os.environ, PGPASSWORD=secret):
+        assert "QQ" not in command_text(["t.py", "--login", secret, f"x{secret}"])
+
+
+def test_ordinary_words_stay():
+    words = [
+        "--tokenizer",
+        "bytes",
+        "--num_key_value_heads",
+        "8",
+        "--use_token",
+        "--max_tokens=9",
+        "hf://data/set@main",
+    ]
+    assert command_text(words) == " ".join(words) and redact_all(words) == words
+
+
+def test_none_reaches_the_log_the_files_or_the_page():
+    source = """
+import sys, seatrial
+with seatrial.start_run("out", device="cpu", config={"store": sys.argv[1], "line": sys.argv}) as run:
+    raise ConnectionError(f"no luck with {sys.argv[1:]}")
+"""
+    words = ("http://me:QQ/a'QQ@localhost/x", "--password", "QQ@ss$w0rd&QQ")
+    done = seatrial("launch", sys.executable, script("t.py", source), *words, code=1)
+    seatrial("report", "out")
+    texts = [done.stdout, done.stderr, *(html.unescape(path.read_text()) for path in Path("out").iterdir())]
+    assert len(texts) == 6 and all("***" in text for text in texts)
+    assert not [text for text in texts if "QQ" in text.partition("base64")[0]]

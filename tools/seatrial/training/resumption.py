@@ -1,0 +1,46 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Which checkpoint a start goes on from."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from seatrial.base.errors import UsageError
+from seatrial.distributed.runtime import from_rank_zero
+from seatrial.training.checkpoint_files import is_checkpoint, read_state
+from seatrial.training.checkpointer import Checkpointer
+from seatrial.training.lifecycle import Lifecycle
+
+
+def load_newest(run: Lifecycle, checkpointer: Checkpointer, source: str | Path | None) -> dict[str, Any]:
+    """The saved state, or nothing."""
+    is_own_folder = not source or from_rank_zero(os.path.realpath(source) == os.path.realpath(checkpointer.folder))
+    path = checkpointer.latest() if is_own_folder else _choose(run, checkpointer, Path(source or ""))
+    run.before_training.append(checkpointer.leave_other_lines)
+    if path is None:
+        if source:
+            run.say(f"No complete checkpoint in {source}: starting fresh")
+        return {}
+    state = checkpointer.load(path) or {}
+    run.say(f"Resuming from {path}, after step {state['step']}")
+    return state
+
+
+def _choose(run: Lifecycle, checkpointer: Checkpointer, source: Path) -> Path:
+    """A job's own later checkpoints outrank those that it began from. Those of a line that it left do not."""
+    line, is_pinned = from_rank_zero((os.path.realpath(source), is_checkpoint(source)))
+    named = checkpointer.latest(source)
+    own = None if is_pinned and not run.restarted else checkpointer.latest()
+    # Release 0.1.0 recorded no line, and took a restart's checkpoints for its own.
+    descends = bool(own and read_state(own).get("line", line if run.restarted else None) == line)
+    if named and own and not is_pinned:
+        named = max(own, named, key=lambda each: read_state(each)["step"])
+    if not (chosen := own if descends and (is_pinned or not named) else named):
+        exists = from_rank_zero(source.exists())
+        raise UsageError(
+            f"{source} {'has no sound checkpoint' if exists else 'does not exist'}, so there is nothing to resume from."
+            " Correct the path, or leave it out to start afresh."
+        )
+    checkpointer.line = line
+    return chosen
