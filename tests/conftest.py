@@ -1,6 +1,7 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -28,6 +29,9 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+# seatrial leaves an ignored signal ignored, and the suite may have been started under nohup or with `&`.
+for number, handler in {signal.SIGHUP: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}.items():
+    signal.signal(number, handler)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every rank would compile the package anew.
 
 

@@ -16,6 +16,10 @@ tests:
       - {series: 'seatrial_rank_step_seconds{case="fsdp", run="ill", rank="1", host="b"}', values: 1+0x60}
       - {series: 'seatrial_rank_data_seconds{case="fsdp", run="ill", rank="0", host="a"}', values: 0.01+0x60}
       - {series: 'seatrial_rank_data_seconds{case="fsdp", run="ill", rank="1", host="b"}', values: 0.02+0x30 0.5+0x30}
+      - {series: 'seatrial_rank_probe_seconds{case="fsdp", run="ill", rank="0", host="a"}', values: 1+0x27 3 1+0x31}
+      - {series: 'seatrial_rank_probe_seconds{case="fsdp", run="ill", rank="1", host="b"}', values: 1.05+0x40 1.4+0x20}
+      - {series: 'seatrial_port_errors{case="fsdp", run="ill", rank="0", host="a"}', values: 7+0x55 9+0x5}
+      - {series: 'seatrial_port_losses{case="fsdp", run="ill", rank="1", host="b"}', values: 0+20x60}
       # A run that has ended raises nothing.
       - {series: 'seatrial_running{case="fsdp", run="over"}', values: 0+0x60}
       - {series: 'seatrial_last_update_timestamp_seconds{case="fsdp", run="over"}', values: 0+0x60}
@@ -24,6 +28,18 @@ tests:
       - {eval_time: 30m, alertname: SeatrialNaN}
       - {eval_time: 30m, alertname: SeatrialStraggler}
       - {eval_time: 30m, alertname: SeatrialThroughputDrop}
+      - {eval_time: 30m, alertname: SeatrialSlowDevice}
+      - {eval_time: 30m, alertname: SeatrialPortTrouble}
+      - eval_time: 60m
+        alertname: SeatrialSlowDevice
+        exp_alerts:
+          - exp_labels: {case: fsdp, run: ill, rank: "1", host: b, severity: warning}
+            exp_annotations: {summary: the device of rank 1 on b holds up ill}
+      - eval_time: 60m
+        alertname: SeatrialPortTrouble
+        exp_alerts:
+          - exp_labels: {case: fsdp, run: ill, rank: "0", host: a, severity: warning}
+            exp_annotations: {summary: "a fast port of a counts errors, loses packets or went down"}
       - eval_time: 60m
         alertname: SeatrialStalled
         exp_alerts:

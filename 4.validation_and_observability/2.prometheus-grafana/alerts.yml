@@ -27,6 +27,26 @@ groups:
         annotations:
           summary: "rank {{ $labels.rank }} on {{ $labels.host }} holds up {{ $labels.run }}"
 
+      # The same few products, timed on each device alone. One reading is noisy, so it takes their median.
+      - alert: SeatrialSlowDevice
+        expr: >-
+          quantile_over_time(0.5, seatrial_rank_probe_seconds[5m]) / on (case, run) group_left ()
+          quantile by (case, run) (0.25, quantile_over_time(0.5, seatrial_rank_probe_seconds[5m])) > 1.2
+          and on (case, run) seatrial_running == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "the device of rank {{ $labels.rank }} on {{ $labels.host }} holds up {{ $labels.run }}"
+
+      # A healthy port under load loses a few packets, and counts no error.
+      - alert: SeatrialPortTrouble
+        expr: >-
+          delta(seatrial_port_errors[10m]) > 0 or delta(seatrial_port_losses[10m]) > 1000
+          or delta(seatrial_ports_up[10m]) < 0
+        labels: {severity: warning}
+        annotations:
+          summary: "a fast port of {{ $labels.host }} counts errors, loses packets or went down"
+
       - alert: SeatrialThroughputDrop
         expr: >-
           avg_over_time(seatrial_samples_per_second[5m])

@@ -68,7 +68,7 @@ def test_make_image_builds_every_case_and_two_containers_train_together(docker):
     run("docker", "builder", "prune", "--force", env=docker)
 
 
-def test_the_container_job_trains_across_nodes_on_baked_data(site_base, slurm, clone, scratch):
+def test_the_container_job_trains_across_nodes_on_baked_data_and_retries(site_base, slurm, clone, venv, scratch):
     install("dataset-fashion-mnist")
     run("micromamba", "create", "-qy", "-p", scratch / "apptainer", "-c", "conda-forge", "apptainer", timeout=900)
     home = clone / "3.test_cases/pytorch/ddp/slurm"
@@ -89,6 +89,11 @@ def test_the_container_job_trains_across_nodes_on_baked_data(site_base, slurm, c
     result = result_of(job.folder)
     assert (result["verdict"], result["topology"]["hosts"]) == ("PASS", ["node1", "node2"])
     assert result["versions"]["torch"].startswith("2.13.0")  # The base's own.
+
+    flags = ("--auto-retry", "--spares=1", "--dataset=digits", "--total_epochs=2", "--inject=kill:rank=1,step=30")
+    result = result_of(slurm.submit("--nodes=3", "3.container-train.sbatch", *flags, cwd=home, env=env).finish().folder)
+    assert [each["hosts"] for each in result["attempts"]] == [["node1", "node2"], ["node1", "node3"]]
+    assert result["verdict"] == "PASS" and result["versions"]["torch"].startswith("2.13.0")
     (home / "pytorch.sif").unlink()
 
 

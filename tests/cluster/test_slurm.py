@@ -2,7 +2,6 @@
 # SPDX-License-Identifier: MIT-0
 """The shipped sbatch and PBS files, across real hosts."""
 
-import json
 import random
 import re
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from seatrial.cluster.hostlist import expand_hosts
-from tests.cluster.labs import FASHION, HERE, Slurm, install
+from tests.cluster.labs import FASHION, Slurm, install
 from tests.support import DDP, losses_of, result_of, rows_of, run, script
 
 DRILL = ("--bf16=0", "--max_steps=24", "--checkpoint_freq=4", "--global_batch_size=8")
@@ -165,40 +164,20 @@ def test_host_lists_expand_as_scontrol_expands_them(slurm):
         assert expand_hosts(text) == slurm.lab("run", "scontrol", "show", "hostnames", text).stdout.split(), text
 
 
-def test_pbs_files_and_plain_mpiexec_under_real_mpich(slurm, home, clone):
-    install("mpich")
-    ssh = script(
-        "ssh",
-        f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\nnode=$1; shift\nexec {HERE}/slurm-lab exec "$node"'
-        ' sh -c "$*"\n',
-    )
-    hydra = {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": ssh}
-    pbs = hydra | {"PBS_NODEFILE": script("nodes", "node1\nnode1\nnode2\nnode2\n"), "PBS_JOBID": "42.pbs"}
-    folder = home("ddp").with_name("pbs")
-    done = slurm.lab(
-        "exec", "node1", folder / "train.pbs", env=pbs | {"PBS_O_WORKDIR": folder, "ARGS": "-n 2 --total_epochs 2"}
-    )
-    assert "mpiexec -n 4 -ppn 2 -hosts node1,node2" in done.stderr
-    assert result_of(folder / "runs/ddp-42")["topology"]["hosts"] == ["node1", "node2"]
+def test_the_loss_of_the_launchers_own_node_requeues_the_job(slurm, home, calm_losses):
+    flags = ("--no-requeue", "--nodes=2", "1.venv-train.sbatch", "--auto-retry", *DRILL, "--inject=slow:rank=0,step=5")
+    job = slurm.submit(*flags, cwd=home("FSDP")).await_output("Batch 10 ")
+    slurm.lab("kill-node", "node1")
+    assert result_of(job.finish().folder)["topology"]["hosts"] == ["node2", "node3"] and "Resuming from" in job.output
+    assert losses_of(job.folder) == pytest.approx(calm_losses, rel=1e-6)
 
-    folder = clone / "4.validation_and_observability/1.cluster-acceptance/pbs"
-    done = slurm.lab("exec", "node1", folder / "doctor.pbs", "--json", env=pbs | {"PBS_O_WORKDIR": folder})
-    assert {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}["port"] == "PASS"
 
-    # With no scheduler, the ranks learn of rank 0 from mpiexec itself.
-    slurm.lab(
-        "exec",
-        "node1",
-        "mpiexec",
-        "-hosts",
-        "node2,node3",
-        "-n",
-        2,
-        sys.executable,
-        DDP,
-        "--dataset=digits",
-        "--total_epochs=1",
-        "--output_dir=out",
-        env=hydra,
+def test_an_environment_is_broadcast_to_each_hosts_own_disk_once(slurm):
+    run(sys.executable, "-m", "venv", "--without-pip", "shared")
+    script(next(Path().glob("shared/lib/*/site-packages")) / "ours.pth", "\n".join(filter(None, sys.path)))
+    line = (
+        f"{Path.cwd()}/shared/bin/python -m seatrial launch --stage /dev/shm python -c 'import sys; print(sys.prefix)'"
     )
-    assert result_of("out")["topology"]["hosts"] == ["node2", "node3"]
+    output = slurm.submit("--nodes=3", "--exclusive", script("job", f"#!/bin/sh\n{line}\n{line}\n")).finish().output
+    assert len(re.findall(r"^/dev/shm/seatrial-0/\w+$", output, re.MULTILINE)) == 6 and output.count("copying") == 1
+    assert len(slurm.lab("exec", "node3", "ls", "/dev/shm/seatrial-0").stdout.split()) == 1

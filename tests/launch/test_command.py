@@ -44,7 +44,8 @@ def plan(env, machine=None, mpi=None, **options):
     ],
 )
 def test_pbs_sites(site, host, expected):
-    found, line, env = plan(pbs(host, "other"), Machine(host, 64), mpi="openmpi")
+    job = pbs(host, "other") | {"PBS_JOBID": f"9.{site}-pbs-01.cm.{site}.alcf.anl.gov"}
+    found, line, env = plan(job, Machine(host, 64), mpi="openmpi")
     assert (
         found == site
         and line.startswith("mpiexec")
@@ -72,6 +73,9 @@ def test_slurm_sites(site, env, machine, ranks):
     found, line, env = plan(SLURM | env, machine)
     assert found == site
     binding = f"--cpus-per-task={64 // ranks}{' --distribution=block:block' * (ranks > 1)} --cpu-bind=cores"
+    if site == "hyperpod":
+        binding = "--cpu-bind=none"
+        assert "keeper --cpu-bind=auto --" in line
     assert line.startswith(f"srun --nodes=2 --ntasks={2 * ranks} --ntasks-per-node={ranks} {binding}")
     assert env.get("SEATRIAL_GPUS_PER_NODE", "1") == str(ranks)
     assert ("--auto-resume=1" in line) == (site == "hyperpod")

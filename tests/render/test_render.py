@@ -174,6 +174,51 @@ def test_a_site_brings_its_directives_and_modules():
 
 
 @pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("pbs --gpus-per-node 4 --cpus-per-node 64", "#PBS -l select=2:ncpus=64:ngpus=4:mpiprocs=4\n"),
+        ("pbs -- --auto-retry", "\n#PBS -W tolerate_node_failures=all\n"),
+        ("pbs --site polaris", "#PBS -q debug\n"),
+        ("pbs --site polaris --model llama3_1_8b", "#PBS -q debug-scaling\n"),
+        ("pbs --site polaris", 'export NCCL_NET="${NCCL_NET:-AWS Libfabric}"'),
+        ("pbs --site aurora --time 03:00:00", "#PBS -q capacity\n"),
+        ("slurm --site perlmutter --queue debug", "#SBATCH --qos=debug\n"),
+        ("slurm --site frontier", "module load rocm\nmodule load rccl-net-plugin\n"),
+        ("slurm --gpus-per-node 8", "#SBATCH --mem=0\n#SBATCH --gpus-per-node=8\n"),
+        ("job --image x --gpus-per-node 8 --efa-per-node 4", "vpc.amazonaws.com/efa: 4\n"),
+        ("job --image x --gpus-per-node 8", "Give --efa-per-node"),
+        ("hpto --image x --instance-type p6-b300.48xlarge", "vpc.amazonaws.com/efa: 16\n"),
+        ("hpto --image x --instance-type p5e.48xlarge", "containerPort: 8080 "),
+        ("trainjob --image x", "backoffLimitPerIndex: 0\n"),
+        ("job --image x --model llama3_1_70b", '"--checkpoint_freq=0"'),
+        ("job --image x --model llama3_1_70b --claim fsx", '"--checkpoint_freq=50"'),
+    ],
+)
+def test_a_file_asks_for_what_its_scheduler_and_site_need(words, expected, capsys):
+    assert main(["render", "fsdp", "--target", *words.split()]) == 0
+    assert expected in "".join(capsys.readouterr())
+
+
+def test_a_container_job_mounts_its_caches_and_retries_from_outside():
+    env = {"CONTAINER_IMAGE": "my.sqsh", "HF_HOME": Path("h f").resolve(), "XDG_CACHE_HOME": None}
+    words, _ = run_sbatch(CASES / "ddp/slurm/3.container-train.sbatch", "--auto-retry=0", env=env, enroot="")
+    mounts = next(word for word in words if word.startswith("--container-mounts="))
+    assert all(f",{path}:{path}" in mounts for path in (env["HF_HOME"], Path("cache").resolve()))
+    inside = words[words.index("/opt/seatrial/bin/python") :]
+    assert inside[1:6] == ["-m", "seatrial.launch.keeper", "--", "/opt/seatrial/bin/python", "/workspace/ddp.py"]
+
+
+def test_cuda_wheels_may_come_from_another_index_and_an_old_torch_is_refused_at_once():
+    install, python = ROOT / "tools/install/torch.sh", script("python", '#!/bin/sh\necho "$*"')
+    assert (
+        f"--index-url {NOWHERE} torch==" in run(install, python, "cuda", env={"TORCH_CUDA_INDEX_URL": NOWHERE}).stdout
+    )
+    old = "from torch.torch_version import TorchVersion; import torch; torch.__version__ = TorchVersion('2.8.0')"
+    env = {"PYTHON": sys.executable, "PYTHONPATH": script("site/sitecustomize.py", old).parent}
+    assert "The torch here is 2.8.0" in run(install, python, "system", env=env, code=1).stderr
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("ddp --target job", "needs --image"),
@@ -183,6 +228,7 @@ def test_a_site_brings_its_directives_and_modules():
         ("fsdp --target job --image x --queue q", "--queue does not apply"),
         ("fsdp --target job --image x --claim A_B", "not a Kubernetes name"),
         ("fsdp --target slurm --site aurora", "use --target pbs"),
+        ("fsdp --target pbs --site polaris --nodes 4 --time 09:00:00", "Name one in --queue"),
         ("fsdp --target slurm --time 5", "HH:MM:SS"),
         ("fsdp --target slurm --account a\nreboot", "cannot stand in a scheduler directive"),
     ],

@@ -6,11 +6,13 @@ import contextlib
 import gzip
 import hashlib
 import io
+import itertools
 import json
 import shutil
 import time
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -22,6 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.data import corpus, token_file
+from seatrial.data import hub as hub_access
 from seatrial.data.token_file import Draw, FileBatches, shuffled
 from seatrial.data.tokenizer import Tokenizer
 from tests.ranks import Job
@@ -85,7 +88,7 @@ def test_memory_does_not_grow_with_the_corpus():
 
 
 @contextlib.contextmanager
-def hub(*shard_rows, busy=lambda: False):
+def hub(*shard_rows, busy=lambda: False, refusal=lambda: (429, b"", {})):
     """Serves the data set lab/rows and the tokenizer lab/words."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0} | {f"w{n}": n for n in range(1, 200)}, "</s>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -105,7 +108,7 @@ def hub(*shard_rows, busy=lambda: False):
         path = unquote(urlsplit(request.path).path)
         listing = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in shards.items()]
         if busy():
-            return 429, b"", {}
+            return refusal()
         if "/resolve/" in path and (data := files.get(path.rpartition("/")[2])):
             first, _, last = request.headers.get("Range", "bytes=0-")[6:].partition("-")
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}
@@ -195,6 +198,38 @@ def test_a_rate_limit_is_survived_and_a_prepared_run_asks_nothing():
         seen.clear()
         on_hub(4, "out", env | {"HF_HUB_OFFLINE": 1}, "--max_steps=5").finish()
         assert not seen and "dataset" not in result_of("out")["by_name"]
+
+
+def test_an_announced_wait_is_kept_and_a_servers_error_is_tried_again(monkeypatch):
+    clock, answers = [0.0], [(429, {"RateLimit": '"api";r=0;t=280'}), (503, {}), (429, {"Retry-After": "40"})]
+    monkeypatch.setattr(hub_access, "time", SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append))
+
+    def fetch():
+        if answers:
+            status, headers = answers.pop(0)
+            error = OSError("refused")
+            error.response = SimpleNamespace(status_code=status, headers=headers)
+            raise ConnectionError("as datasets wraps it") from error
+        return "got it"
+
+    assert hub_access.patiently("x", fetch) == "got it" and clock[1] > 280 and clock[3] > 40
+
+
+def test_one_rank_finds_the_files_and_each_reads_only_its_own_though_the_hub_falters():
+    source = """
+    import seatrial
+    from seatrial.data import stream, token_file, tokenizer
+    rank = seatrial.setup_torch("cpu")
+    if rank:
+        stream.open_stream = None
+    rows, words = stream.open_stream_together("lab/rows", None), tokenizer.Tokenizer("lab/words")
+    batches = stream.StreamBatches(rows, "x", words, token_file.Draw(3, 12, rank, 3, 5))
+    open(f"rank{rank}", "w").write(str(sorted({row for _ in range(2) for row in batches.next()[:, 1].tolist()})))
+    """
+    requests = itertools.count()
+    with hub(4, 4, busy=lambda: next(requests) in (0, 1, 2), refusal=lambda: (503, b"", {})) as (env, _):
+        Job(3, source, env=env).finish()
+    assert [eval(Path(f"rank{rank}").read_text()) for rank in range(3)] == [[1, 3], [5, 6, 7, 8], [2, 4]]
 
 
 @pytest.mark.parametrize("flag", ["--tokenizer=lab/words", "--dataset=lab/rows"])

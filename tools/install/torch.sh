@@ -24,9 +24,13 @@ except Exception: sys.exit("@" not in sys.argv[1] and not sys.argv[1].startswith
       "$python" -m pip install torch==2.14.1 torchvision==0.29.1
       ;;
     cuda)
+      [[ -z ${TORCH_CUDA_INDEX_URL:-} ]] ||
+        "$python" -m pip install --index-url "$TORCH_CUDA_INDEX_URL" torch==2.14.1 torchvision==0.29.1
       "$python" -m pip install torch==2.14.1 torchvision==0.29.1
       ;;
     hpto)
+      [[ -z ${TORCH_CUDA_INDEX_URL:-} ]] ||
+        "$python" -m pip install --index-url "$TORCH_CUDA_INDEX_URL" torch==2.11.0 torchvision==0.26.0
       "$python" -m pip install torch==2.11.0 torchvision==0.26.0 hyperpod-elastic-agent==1.1.2
       ;;
     system)
@@ -36,6 +40,9 @@ except Exception: sys.exit("@" not in sys.argv[1] and not sys.argv[1].startswith
         echo "${PYTHON:-python3} has no torch. Load the site's module first." >&2
         exit 1
       }
+      "${PYTHON:-python3}" -c 'import sys, torch
+if torch.__version__ < "2.10.0.dev0":
+    sys.exit(f"The torch here is {torch.__version__}, and seatrial needs 2.10 or later. Install one with --cuda.")'
       ours=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
       echo "$theirs" >"$ours/site-torch.pth"
       echo "Keeping the torch in $theirs." >&2

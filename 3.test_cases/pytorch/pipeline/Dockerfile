@@ -35,6 +35,9 @@ CMD ["seatrial", "run", "pipeline"]
 FROM ${BASE_IMAGE:-public.ecr.aws/hpc-cloud/nccl-tests:cuda13.0.2-efa1.48.0-ofiv1.19.0-ncclv2.30.4-1-testsv2.18.3} AS cuda
 ARG TORCH_INDEX_URL PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS
 ENV PIP_NO_CACHE_DIR=1
+ARG TORCH_CUDA_INDEX_URL
+# AWS's base preloads its own NCCL, over the one that torch was built with.
+ENV LD_PRELOAD=""
 # hadolint ignore=DL3008
 RUN python3 -c "import ensurepip" || { \
       apt-get update && apt-get install -y --no-install-recommends python3-venv python3-dev && \

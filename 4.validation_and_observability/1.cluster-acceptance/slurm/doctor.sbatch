@@ -9,6 +9,8 @@
 #SBATCH --job-name=seatrial-doctor
 #SBATCH --nodes=2
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive alone does not grant.
+#SBATCH --mem=0
 #SBATCH --output=%x_%j.out
 #SBATCH --open-mode=append
 # The job outlives a lost node, so that seatrial can name it or, with --auto-retry, replace it.

@@ -8,7 +8,7 @@ from pathlib import Path
 from seatrial.base.console import print_table, say
 from seatrial.base.files import write_atomically
 from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes, value_of
-from seatrial.cli.launching import preflight_if_asked
+from seatrial.cli.launching import prepare_hosts
 from seatrial.launch.benchmark import run_benchmarks, scaled_placements
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
@@ -45,7 +45,7 @@ def main(words: list[str]) -> int:
     scaled_placements(session, args.scale)  # Refuses bad scales before anything is written.
     folder = args.output_dir or unused_folder("benchmark", new_run_id(session.survey.scheduler.job_id))
     with session, contextlib.nullcontext() if args.dry_run else fresh_verdict(folder):
-        preflight_if_asked(session, case_flags)
+        prepare_hosts(session, case_flags)
         placements = scaled_placements(session, args.scale)
         result, stop_code = run_benchmarks(session, placements, model, case_flags, folder)
     if args.dry_run:

@@ -4,7 +4,7 @@
 
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
-from seatrial.cli.launching import preflight_if_asked
+from seatrial.cli.launching import prepare_hosts
 from seatrial.launch.job import launch
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
 from seatrial.launch.session import Session
@@ -18,5 +18,5 @@ def main(words: list[str]) -> int:
     if not command:
         raise UsageError("what should be launched? For example: seatrial launch python3 train.py")
     with Session(options) as session:
-        preflight_if_asked(session)
+        prepare_hosts(session)
         return launch(session, command)

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 
 from seatrial.base.flags import value_of
 from seatrial.launch.session import Session
+from seatrial.launch.stage import stage
 
 
-def preflight_if_asked(session: Session, case_flags: Sequence[str] = ()) -> None:
+def prepare_hosts(session: Session, case_flags: Sequence[str] = ()) -> None:
+    """What `--preflight` and `--stage` ask for."""
     if budget := session.options.preflight:
         from seatrial.acceptance.preflight import preflight  # Other launches need not wait for all of acceptance.
 
         preflight(session, budget, (value_of("--device", case_flags) or "auto").lower())
+    if session.options.stage:
+        stage(session, session.options.stage)

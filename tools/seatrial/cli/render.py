@@ -8,19 +8,23 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from seatrial.base.console import say
+from seatrial.base.console import say, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.flags import Parser, integer, split_at_dashes
 from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.render import shipped
 from seatrial.render.engine import render
-from seatrial.render.job import SCHEDULER_TARGETS, TEMPLATE_BY_TARGET, Job, case_job, wall_time
+from seatrial.render.job import SCHEDULER_TARGETS, TEMPLATE_BY_TARGET, Job, case_job, hours_of, wall_time
 from seatrial.spec.case import Case, find_case, require_checkout
 from seatrial.spec.hardware import require_instance
 from seatrial.spec.preset import preset_files
 from seatrial.spec.site import GENERIC, load_sites, named_site
 
-_FOR_SCHEDULERS, _FOR_KUBERNETES = ("site", "account", "queue", "time"), ("claim", "gpus_per_node")
+_NOT_FOR = {
+    "slurm": ("claim", "efa_per_node", "cpus_per_node"),
+    "pbs": ("claim", "efa_per_node", "image", "instance_type"),
+    "kubernetes": ("site", "account", "queue", "time", "cpus_per_node"),
+}
 
 
 def main(words: list[str]) -> int:
@@ -35,11 +39,13 @@ def main(words: list[str]) -> int:
     add("--nodes", type=integer(1, MAX_HOSTS))
     add("--instance-type", help="gives the GPU count, EFA count and RDMA setting")
     add("--image", help="the container image; for slurm, a .sqsh or .sif file")
-    add("--gpus-per-node", type=integer(0, 64), help="for Kubernetes, where no --instance-type says it")
+    add("--gpus-per-node", type=integer(0, 64), help="where no --instance-type or site says it")
+    add("--efa-per-node", type=integer(0, 64), help="for Kubernetes, where no --instance-type says it")
+    add("--cpus-per-node", type=integer(1, 4096), help="for PBS, which otherwise gives a node's share one CPU")
     add("--claim", help="for Kubernetes: a ReadWriteMany claim to keep the run's folder on")
     add("--site", help="a site's name or file")
     add("--account")
-    add("--queue", help="the PBS queue or Slurm partition")
+    add("--queue", help="the PBS queue, or Slurm's partition or QOS")
     add("--time", help="HH:MM:SS")
     own, case_flags = split_at_dashes(words)
     args = parser.parse(own)
@@ -50,9 +56,7 @@ def main(words: list[str]) -> int:
     if args.check or not args.target:
         raise UsageError(f"with CASE, give --target (one of {', '.join(TEMPLATE_BY_TARGET)}), and no --check")
     for_scheduler = args.target in SCHEDULER_TARGETS
-    unused = (_FOR_KUBERNETES if for_scheduler else _FOR_SCHEDULERS) + (
-        ("image", "instance_type") if args.target == "pbs" else ()
-    )
+    unused = _NOT_FOR[args.target if for_scheduler else "kubernetes"]
     if given := [f"--{name.replace('_', '-')}" for name in unused if getattr(args, name) is not None]:
         raise UsageError(f"{', '.join(given)} does not apply to --target {args.target}")
     case, _ = find_case(args.case)
@@ -81,13 +85,18 @@ def _for_scheduler(job: Job, args: argparse.Namespace) -> Job:
     if site.scheduler not in (None, args.target):
         raise UsageError(f"{site.name} runs {site.scheduler}, so use --target {site.scheduler}")
     known = args.site is None or args.site.lower() in (*load_sites(), GENERIC.name)
+    time = wall_time(args.time or job.time)
+    if args.target == "pbs" and site is GENERIC and not args.cpus_per_node:
+        tell("PBS may confine the job to one CPU for each GPU, or to one a node. Give --cpus-per-node for all of them.")
     return replace(
         job,
+        gpus=_gpus(args),
+        cpus=args.cpus_per_node,
         site=site,
         site_reference=args.site if known else str(Path(args.site).expanduser().resolve()),
         account=args.account,
-        queue=args.queue or site.queue,
-        time=wall_time(args.time or job.time),
+        queue=args.queue or site.queue_for(job.nodes, hours_of(time)),
+        time=time,
         venv=sys.prefix,
         container="always" if args.image else "never",
     )
@@ -106,10 +115,19 @@ def _for_kubernetes(job: Job, case: Case, args: argparse.Namespace) -> Job:
         )
     if args.claim is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", args.claim):
         raise UsageError(f"--claim {args.claim!r} is not a Kubernetes name")
-    available = require_instance(args.instance_type).gpus if args.instance_type else None
-    gpus = args.gpus_per_node if args.gpus_per_node is not None else available or 0
-    if available is not None and gpus > available:
-        raise UsageError(f"asked for {gpus} GPUs a node, but {args.instance_type} has {available}")
+    gpus, efa_devices = _gpus(args) or 0, args.efa_per_node
     if args.target == "hpto" and not gpus:
         raise UsageError("--target hpto needs GPUs: give --instance-type or --gpus-per-node")
-    return replace(job, gpus=gpus, claim=args.claim)
+    if efa_devices is None and job.instance:
+        efa_devices = job.instance.efa_devices
+    elif efa_devices is None and gpus and job.nodes > 1:
+        tell("the pods get no EFA device, so on AWS they would talk over TCP. Give --efa-per-node, or 0 elsewhere.")
+    return replace(job, gpus=gpus, efa_devices=efa_devices or 0, claim=args.claim)
+
+
+def _gpus(args: argparse.Namespace) -> int | None:
+    available = require_instance(args.instance_type).gpus if args.instance_type else None
+    gpus: int | None = available if args.gpus_per_node is None else args.gpus_per_node
+    if gpus and available and gpus > available:
+        raise UsageError(f"asked for {gpus} GPUs a node, but {args.instance_type} has {available}")
+    return gpus

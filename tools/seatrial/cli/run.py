@@ -8,7 +8,7 @@ import sys
 from seatrial.base.console import say
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
-from seatrial.cli.launching import preflight_if_asked
+from seatrial.cli.launching import prepare_hosts
 from seatrial.launch.job import launch
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
 from seatrial.launch.session import Session
@@ -20,6 +20,13 @@ def main(words: list[str]) -> int:
     parser = Parser("seatrial run", usage="%(prog)s CASE [launch options] [case flags]", description=__doc__)
     parser.epilog = f"cases:{listing}"
     add_launch_options(parser)
+    parser.add_argument(
+        "--container",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="one of the words between srun and a rank that put it into the case's image",
+    )
     ours, theirs = split_words(parser, words, anywhere=True)
     wants_help = bool({"-h", "--help"} & set(ours))
     if not theirs or theirs[0].startswith("-"):
@@ -31,5 +38,7 @@ def main(words: list[str]) -> int:
         say(parser.format_help())
         return subprocess.call([*command, "--help"])
     with Session(LaunchOptions.of(parser.parse(ours))) as session:
-        preflight_if_asked(session, command)
+        if session.survey.container:
+            command[:2] = session.survey.python, f"{case.image_dir}/{case.script}"
+        prepare_hosts(session, command)
         return launch(session, command, case.name)

@@ -2,11 +2,15 @@
 # SPDX-License-Identifier: MIT-0
 """A launch across hosts, and its command line for each kind of mpiexec. Pure."""
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 HOSTFILE = "<hostfile>"
 """Stands for a file of the chosen hosts, where they are too many for one argument."""
 _MAX_HOSTS_ARGUMENT = 32_000
+_OPEN_MPI_LIST = "OMPI_MCA_mca_base_env_list"
+_OF_HOST_OR_LAUNCHER = re.compile(r"HOST|HOSTNAME|PWD|OLDPWD|_|(OMPI|PMIX|PRTE|SLURMD?|SSH)_\w+")
 
 
 @dataclass(frozen=True)
@@ -17,8 +21,6 @@ class Step:
     cores: int = 1
     """Of one host."""
     mpi: str | None = None
-    variables: list[str] = field(default_factory=list)
-    """Those to name to a launcher that passes on no others."""
     ends_together: bool = False
     auto_resume: bool = False
 
@@ -49,9 +51,18 @@ def mpiexec_line(step: Step) -> list[str]:
         mapping = f"ppr:{per_node}:node" + (f":PE={cores}" if how == "auto" else "")
         where = ["--hostfile" if hosts == HOSTFILE else "--host", hosts]
         binding = ["--map-by", mapping, "--bind-to", "core" if how == "auto" else how]
-        return ["mpiexec", "-n", size, *where, *binding, *(word for name in step.variables for word in ("-x", name))]
+        # It would count a scheduler's slots, which may be one a host. We have counted already.
+        return ["mpiexec", "-n", size, *where, *binding, "--oversubscribe"]
     where = ["-f" if hosts == HOSTFILE else "-hosts", hosts]
     return ["mpiexec", "-n", size, "-ppn", per_node, *where, "-bind-to", f"core:{cores}" if how == "auto" else how]
+
+
+def forwarding(mpi: str | None, env: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `env`, so that all of it reaches other hosts. Open MPI passes on only what is named."""
+    if mpi != "openmpi":
+        return {}
+    names = [name for name in env if name.isidentifier() and not _OF_HOST_OR_LAUNCHER.fullmatch(name)]
+    return {_OPEN_MPI_LIST: ";".join(filter(None, (*names, env.get(_OPEN_MPI_LIST))))}
 
 
 def mpi_flavour(version_text: str) -> str:

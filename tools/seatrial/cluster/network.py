@@ -5,6 +5,9 @@
 import ipaddress
 import socket
 import time
+from collections.abc import Sequence
+
+from seatrial.base.console import some
 
 
 def resolve(host: str) -> str | None:
@@ -37,6 +40,20 @@ def interface_of(address: str | None) -> str | None:
         if any(entry.address.partition("%")[0] == address for entry in entries):
             return name
     return None
+
+
+def interface_mistake(variable: str, value: str, interfaces: Sequence[str]) -> str | None:
+    """NCCL takes prefixes, or with `=` whole names, or with `^` those to avoid. gloo takes only whole names."""
+    names, is_nccls = value.lstrip("^=").split(","), variable.startswith("NCCL")
+    if not value or (is_nccls and value.startswith("^")):
+        return None
+    if is_nccls:
+        fits = any(each in names if value.startswith("=") else each.startswith(tuple(names)) for each in interfaces)
+    else:
+        fits = set(value.split(",")) <= set(interfaces)
+    spelling = "" if is_nccls else "gloo takes only whole names, with no ^ or =. "
+    advice = f"{spelling}Unset it, or choose from: {some(interfaces)}."
+    return None if fits else f"{variable}={value} names no interface. {advice}"
 
 
 def reserve_port() -> socket.socket:

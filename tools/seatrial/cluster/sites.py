@@ -22,7 +22,7 @@ def detect_site(env: Env, machine: Machine, scheduler: Scheduler) -> tuple[Site,
             continue
         clues = [name for name, value in site.marker_variables.items() if env.get(name) == value]
         clues += [name for name in site.marker_files if name in machine.marker_files]
-        for host in (machine.hostname, scheduler.hosts[0]):
+        for host in filter(None, (machine.hostname, scheduler.hosts[0], scheduler.server())):
             clues += [f"host name {host}" for pattern in site.host_patterns if fnmatch(host.lower(), pattern)]
         if clues:
             return site, clues[0]

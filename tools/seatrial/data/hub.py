@@ -5,11 +5,13 @@
 import functools
 import os
 import random
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError, import_extra
 from seatrial.base.files import cache_dir, exclusive
 from seatrial.data.reach import first_answering
@@ -17,7 +19,8 @@ from seatrial.protocol import Kind
 
 T = TypeVar("T")
 _ANSWER_SECONDS = 10
-_PATIENCE_SECONDS = 15  # The libraries back off and retry too, within each of our tries.
+_PATIENCE_SECONDS = 20  # The libraries back off and retry too, within each of our tries.
+_LONGEST_WAIT_SECONDS = 540  # The hub's windows are five minutes, and the other ranks wait for ten.
 _ADVICE = "Where there is a network, run `seatrial prepare CASE` with the same flags first."
 
 
@@ -79,20 +82,46 @@ def require_reachable(what: str) -> None:
 
 @functools.cache
 def _answers(endpoint: str) -> bool:
-    return first_answering([endpoint], _ANSWER_SECONDS, also_fine=range(400, 500)) is not None
+    return first_answering([endpoint], _ANSWER_SECONDS, also_fine=range(400, 600)) is not None
 
 
 def patiently(what: str, fetch: Callable[[], T]) -> T:
-    """Wait out a rate limit, at a different pace on each rank."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
+    """Wait out a rate limit for as long as the hub says, and a server's error for a while."""
+    began, pause = time.monotonic(), 1.0
+    deadline = began + _PATIENCE_SECONDS
+    while True:
         try:
             return fetch()
         except Failure:
             raise
         except Exception as error:  # The hub's libraries raise many kinds, and wrap one in another.
-            text = " ".join(f"{error} {error.__cause__ or ''}".split())
-            if "429" not in text:
+            status, headers = _answer_behind(error)
+            if status != 429 and status < 500:
+                text = " ".join(f"{error} {error.__cause__ or ''}".split())
                 raise Failure(f"cannot get {what} from the hub: {text[:300]} {_ADVICE}", kind=Kind.DATA) from None
-            time.sleep(random.SystemRandom().uniform(0.5, 3))
-    raise Failure(f"the hub keeps answering 429 (too many requests) for {what}. {_ADVICE}", kind=Kind.DATA)
+        announced = _announced_wait(headers)
+        wait = (announced or 0) + random.SystemRandom().uniform(pause / 2, pause)  # So that jobs do not ask together.
+        if announced:
+            deadline = min(time.monotonic() + wait + _PATIENCE_SECONDS, began + _LONGEST_WAIT_SECONDS)
+        if time.monotonic() + wait > deadline:
+            answer = "429 (too many requests)" if status == 429 else status
+            raise Failure(f"the hub keeps answering {answer} for {what}. {_ADVICE}", kind=Kind.DATA)
+        if announced:
+            tell(f"the hub asks us to wait {announced} s for {what}")
+        time.sleep(wait)
+        pause = min(2 * pause, 8)
+
+
+def _answer_behind(error: BaseException | None) -> tuple[int, Mapping[str, str]]:
+    while error:
+        if (response := getattr(error, "response", None)) is not None:
+            return response.status_code, response.headers
+        error = error.__cause__ or error.__context__
+    return 0, {}
+
+
+def _announced_wait(headers: Mapping[str, str]) -> int | None:
+    if (after := headers.get("Retry-After", "").strip()).isdecimal():
+        return int(after)
+    spent = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
+    return int(spent[1]) if spent else None

@@ -19,7 +19,7 @@ from seatrial.data import hub
 from seatrial.data.corpus import Pieces, document, text_column
 from seatrial.data.token_file import Draw
 from seatrial.data.tokenizer import Tokenizer, Tokens
-from seatrial.distributed.runtime import cpu_group
+from seatrial.distributed.runtime import cpu_group, from_rank_zero, is_set_up, world
 from seatrial.protocol import Kind
 
 Block = tuple[dict[str, Any], Tokens]
@@ -33,6 +33,24 @@ def open_stream(name: str, config: str | None) -> Any:
     if not os.isatty(2):
         datasets.disable_progress_bars()
     return hub.patiently(name, lambda: datasets.load_dataset(name, config, split="train", streaming=True))
+
+
+def open_stream_together(name: str, config: str | None) -> Any:
+    """A collective. Finding a data set's files takes many requests, so rank 0 does it for all."""
+    if not is_set_up():
+        return open_stream(name, config)
+    import_extra("datasets", "hub")
+    return from_rank_zero(open_stream(name, config) if world().rank == 0 else None)
+
+
+def _part_of(stream: Any, rank: int, ranks: int, *, by_files: bool) -> Any:
+    """Where the ranks do not divide the files, `datasets` has each rank read all and skip most."""
+    split = import_extra("datasets.distributed", "hub").split_dataset_by_node
+    if not by_files or stream.num_shards % ranks == 0 or stream.num_shards == 1:
+        return split(stream, rank, ranks)
+    shares = min(stream.num_shards, ranks)
+    files, readers = stream.shard(shares, rank % shares, contiguous=False), len(range(rank % shares, ranks, shares))
+    return split(files, rank // shares, readers) if readers > 1 else files
 
 
 def stream_pieces(stream: Any, name: str) -> Pieces:
@@ -55,11 +73,13 @@ class StreamBatches:
         self.passes = 0
         """Whole passes of the rank that has made most, up to the latest batch."""
         self._name, self._tokenizer, self._draw = name, tokenizer, draw
-        split = import_extra("datasets.distributed", "hub").split_dataset_by_node
-        self._part: Callable[[], Any] = lambda: split(stream, draw.rank, draw.ranks)
+        # A place that release 0.1.0 saved lacks `by_files`, and holds only for its own way to split.
+        self._part: Callable[[], Any] = lambda: _part_of(
+            stream, draw.rank, draw.ranks, by_files="by_files" in self._place
+        )
         self._reader = ThreadPoolExecutor(1, "data")
         self._validation: list[torch.Tensor] | None = None
-        self._place: dict[str, Any] = {"seed": draw.seed, "passes": 0, "block": 0, "source": None}
+        self._place: dict[str, Any] = {"seed": draw.seed, "passes": 0, "block": 0, "source": None, "by_files": True}
         """Where the block in hand begins."""
         self._tokens: Tokens = np.empty(0, np.uint32)
         self._offset = 0

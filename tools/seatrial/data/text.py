@@ -14,9 +14,10 @@ from seatrial.base.console import say, tell
 from seatrial.base.files import exclusive
 from seatrial.base.text import COMPRESSED
 from seatrial.data import corpus, hub, token_file
-from seatrial.data.stream import StreamBatches, open_stream, stream_pieces
+from seatrial.data.stream import StreamBatches, open_stream, open_stream_together, stream_pieces
 from seatrial.data.token_file import TOKEN_BYTES, Draw, FileBatches
 from seatrial.data.tokenizer import Tokenizer
+from seatrial.distributed.runtime import gather, is_set_up
 
 Batches = FileBatches | StreamBatches
 
@@ -26,9 +27,10 @@ def open_batches(args: argparse.Namespace, tokenizer: Tokenizer, draw: Draw) -> 
     if not _is_on_the_hub(args):
         return FileBatches(_local_tokens(args.dataset, tokenizer), args.dataset, draw)
     prepared = _prepared_path(args, tokenizer)
-    if prepared.exists():
+    # All ranks read alike, or some would wait for the others to open the stream.
+    if all(gather(prepared.exists())) if is_set_up() else prepared.exists():
         return FileBatches(prepared.open("rb"), f"the prepared part of {args.dataset}", draw)
-    return StreamBatches(open_stream(args.dataset, args.dataset_config_name), args.dataset, tokenizer, draw)
+    return StreamBatches(open_stream_together(args.dataset, args.dataset_config_name), args.dataset, tokenizer, draw)
 
 
 def prepared_shortfall(args: argparse.Namespace, tokenizer: Tokenizer, global_batch: int) -> str | None:

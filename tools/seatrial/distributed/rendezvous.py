@@ -4,11 +4,14 @@
 
 import json
 import os
+import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from seatrial.base.console import some
@@ -16,7 +19,7 @@ from seatrial.base.errors import Failure, UsageError
 from seatrial.cluster import network, pmi
 from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import detect_ranks, job_key, master_address, master_port, shared_devices, step_hosts
-from seatrial.cluster.variables import Env, Ranks, integer_variable
+from seatrial.cluster.variables import Env, Ranks, integer_variable, job_context
 from seatrial.protocol import Kind
 
 
@@ -42,6 +45,8 @@ def meet(env: Env, ranks: Ranks, timeout: float) -> Meeting:
         here, cause = host_name(), str(error).splitlines()[0]
         if serves:
             raise Failure(f"rank 0 cannot listen on {here}:{port} ({cause}). Set another MASTER_PORT.") from None
+        if isinstance(error, socket.gaierror) and env.get("MASTER_ADDR") and not job_context(env).host:
+            raise UsageError(f"MASTER_ADDR={host} is no name that {here} can resolve ({cause})") from None
         raise Failure(
             f"rank {ranks.rank} on {here} found no rank 0 at {host}:{port} within {timeout:g} s ({cause}). "
             "Check that it started, and run `seatrial doctor`.",
@@ -132,6 +137,15 @@ def _read_roll(store: dist.Store, ranks: Ranks, env: Env, timeout: float) -> dic
     if shared := shared_devices([(entry["host"], entry["identity"]) for entry in entries]):
         return {"failure": shared.to_dict()}
     return {"entries": entries}
+
+
+def require_interfaces(env: Env, variables: Sequence[str], *, spans_hosts: bool) -> None:
+    """gloo and NCCL report a wrong one as a peer that they cannot reach."""
+    for name in variables:
+        if mistake := network.interface_mistake(name, env.get(name, ""), list(psutil.net_if_addrs())):
+            raise UsageError(f"on {host_name()}, {mistake}")
+        if spans_hosts and env.get(name) == network.interface_of("127.0.0.1"):
+            raise UsageError(f"{name}={env[name]} is the loopback interface, which reaches no other host. Unset it.")
 
 
 def gloo_interface(master: str | None, entries: list[dict[str, Any]]) -> str | None:

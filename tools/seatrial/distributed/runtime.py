@@ -16,14 +16,14 @@ import torch.distributed as dist
 
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
-from seatrial.cluster import cpus
+from seatrial.cluster import cpus, network
 from seatrial.cluster.machine import host_name
-from seatrial.cluster.ranks import detect_ranks
-from seatrial.cluster.schedulers import detect_scheduler
+from seatrial.cluster.ranks import LOOPBACK, detect_ranks
+from seatrial.cluster.schedulers import detect_scheduler, without_presets
 from seatrial.cluster.variables import Ranks
 from seatrial.distributed import cpu_tuning, flight_recorder
 from seatrial.distributed import device as devices
-from seatrial.distributed.rendezvous import Meeting, adopt_group, gloo_interface, meet, roll_call
+from seatrial.distributed.rendezvous import Meeting, adopt_group, gloo_interface, meet, require_interfaces, roll_call
 from seatrial.distributed.watchdog import Watchdog
 from seatrial.spec.pins import pins
 
@@ -111,6 +111,8 @@ def _roll_call(
         if keep_index and chosen != devices.CPU:  # Any index but 0 is one that the script chose.
             chosen = torch.device(chosen.type, torch.accelerator.current_device_index() or chosen.index)
         devices.activate(chosen)
+        if not keep_index:
+            require_interfaces(os.environ, _interface_variables(chosen), spans_hosts=_spans_hosts(meeting, ranks))
         # The script's own group may be gloo's, which lets ranks share a device.
         entry["identity"] = "" if keep_index else devices.identity_of(chosen)
     except Failure as failure:
@@ -121,6 +123,14 @@ def _roll_call(
     if remark and ranks.local_rank == 0:
         tell(remark)
     return chosen, entries
+
+
+def _interface_variables(device: torch.device) -> list[str]:
+    return ["GLOO_SOCKET_IFNAME"] + ["NCCL_SOCKET_IFNAME"] * (device.type == "cuda")
+
+
+def _spans_hosts(meeting: Meeting, ranks: Ranks) -> bool:
+    return ranks.size > ranks.local_size and not network.is_loopback(meeting.master or LOOPBACK)
 
 
 def _tune_process(device: torch.device, own: dict[str, Any], entries: list[dict[str, Any]]) -> None:
@@ -225,7 +235,7 @@ def barrier() -> None:
 
 
 def _user_set_threads() -> bool:
-    if "OMP_NUM_THREADS" not in os.environ:
+    if "OMP_NUM_THREADS" not in without_presets(os.environ):
         return "MKL_NUM_THREADS" in os.environ
     # torchrun sets 1 where the user set nothing, and then did not start with it itself.
     if os.environ["OMP_NUM_THREADS"] == "1" and "TORCHELASTIC_RUN_ID" in os.environ:

@@ -10,21 +10,18 @@ from dataclasses import dataclass, field, replace
 from seatrial.base.errors import UsageError
 from seatrial.base.secrets import command_text
 from seatrial.cluster.cpus import threads_per_rank
+from seatrial.cluster.machine import short_name
 from seatrial.cluster.mpiexec import Step, mpiexec_line
 from seatrial.cluster.ranks import LOOPBACK, master_port
+from seatrial.cluster.schedulers import without_presets
 from seatrial.cluster.sites import site_variables
 from seatrial.cluster.variables import STANDARD_VARIABLES, job_context
 from seatrial.launch.options import LaunchOptions
+from seatrial.launch.peers import is_taken_by_us
 from seatrial.launch.placement import HERE, Placement
 from seatrial.launch.survey import Survey
-from seatrial.protocol import JobContext, variable
+from seatrial.protocol import JobContext
 
-# Open MPI passes on only the variables that are named.
-_FORWARDED = re.compile(
-    r"(PATH|LD_LIBRARY_PATH|PYTHON\w+|(SEATRIAL|MASTER|OMP|NCCL|GLOO|FI|CCL|ZE|TORCH|PYTORCH|HF|MLFLOW|WANDB|AWS)_\w+"
-    r"|PBS_JOBID|\w+_(proxy|PROXY))"
-)
-_SET_AT_START = tuple(map(variable, ("supervisor", "agent_token", "run_id", "attempt", "output_dir")))
 # Left over from an outer launcher, these would outrank what ours sets.
 _STALE = (*STANDARD_VARIABLES, "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 
@@ -39,6 +36,7 @@ class Line:
     """False where HyperPod restarts the step itself, and must see its failures."""
     hostfile_within: int = 0
     """The words up to here are the launcher's. The rest are the user's, and stay as they are."""
+    mpi: str | None = None
 
     def __str__(self) -> str:
         return command_text(self.words)
@@ -48,38 +46,42 @@ def rank_line(
     survey: Survey, options: LaunchOptions, placement: Placement, command: Sequence[str], *, auto_resume: bool = True
 ) -> Line:
     """Run `command` as every rank, each under a keeper that gives it the standard variables."""
-    env = _environment(survey, placement)
-    keeper = ["-m", "seatrial.launch.keeper"]
+    env, command = _environment(survey, placement), survey.on_hosts(command)
+    python, *_ = keeper = survey.on_hosts([survey.python, "-m", "seatrial.launch.keeper"])
     if placement.is_local:
         env.setdefault("OMP_NUM_THREADS", str(_local_threads(survey, placement)))
-        bind = f"--cpu-bind={_local_binding(options.cpu_bind, placement.per_node)}"
+        keeper += [f"--cpu-bind={_local_binding(options.cpu_bind, placement.per_node)}", "--"]
         if placement.launcher == HERE:
-            starter = [survey.python, "-m", "seatrial.launch.here", str(placement.per_node), survey.python]
-            return Line([*starter, *keeper, bind, "--", *command], env)
-        env["PET_LOG_DIR"] = os.devnull  # Or torchrun leaves an empty folder in /tmp each time.
+            return Line([python, "-m", "seatrial.launch.here", str(placement.per_node), *keeper, *command], env)
+        if not any(map(env.get, ("PET_LOG_DIR", "PET_TEE", "PET_REDIRECTS", "PET_LOCAL_RANKS_FILTER"))):
+            env["PET_LOG_DIR"] = os.devnull  # Or torchrun leaves an empty folder in /tmp each time.
         # torchrun would read $$ and $local_rank in these as its own macros.
         escaped = [re.sub(r"\$(?=\$|\{?local_rank)|(?<=\$)\$", "$$", word) for word in command]
-        return Line([*_torchrun(survey, placement), *keeper, bind, "--", *escaped], env)
+        return Line([python, *_torchrun(survey, placement), *keeper[1:], *escaped], env)
     resumes = auto_resume and survey.site.auto_resume and not options.auto_retry and placement.launcher != "mpiexec"
-    step = replace(_step(survey, placement, env, options.cpu_bind), ends_together=True, auto_resume=resumes)
-    spread = _spread(survey, placement.launcher, step)
-    return Line([*spread, survey.python, *keeper, "--", *command], env, step.hostfile_text(), not resumes, len(spread))
+    step = replace(_step(survey, placement, options.cpu_bind), ends_together=True, auto_resume=resumes)
+    if resumes and step.cpu_bind == "auto":  # srun is told nothing of CPUs then.
+        step, keeper = replace(step, cpu_bind="none"), [*keeper, "--cpu-bind=auto"]
+    return replace(_across_hosts(survey, placement, step, [*keeper, "--", *command], env), supervised=not resumes)
 
 
 def host_line(survey: Survey, placement: Placement, command: Sequence[str]) -> Line:
     """Run `command` once on each host, as it is."""
     placement = Placement(placement.launcher, placement.hosts, 1)
-    env = _environment(survey, placement)
+    env, command = _environment(survey, placement), survey.on_hosts(command)
     if placement.is_local:
-        return Line(list(command), env)
-    step = _step(survey, placement, env, "none")
-    spread = _spread(survey, placement.launcher, step)
-    return Line([*spread, *command], env, step.hostfile_text(), hostfile_within=len(spread))
+        return Line(command, env)
+    return _across_hosts(survey, placement, _step(survey, placement, "none"), command, env)
 
 
 def _environment(survey: Survey, placement: Placement) -> dict[str, str]:
-    env = {name: value for name, value in survey.env.items() if name not in _STALE and not name.startswith("PET_")}
+    kept = without_presets(survey.env).items()
+    env = {name: value for name, value in kept if name not in _STALE and not is_taken_by_us(name)}
     env |= site_variables(survey.site, survey.machine, env)
+    # The user's own names rank 0's usual host, perhaps on another network. It must not outlast a move of rank 0.
+    usual = next(iter(survey.listed or survey.scheduler.hosts))
+    if not placement.is_local and short_name(placement.hosts[0]) != short_name(usual):
+        env.pop("MASTER_ADDR", None)
     # PALS tells a rank no world size. With the count of GPUs, a rank that finds none does not pass on the CPU.
     stated = job_context(env).gpus_per_node
     gpus = survey.accelerators or None if stated is None else stated
@@ -99,7 +101,7 @@ def _local_binding(how: str, per_node: int) -> str:
 
 
 def _torchrun(survey: Survey, placement: Placement) -> list[str]:
-    words = [survey.python, "-m", "torch.distributed.run", f"--nproc-per-node={placement.per_node}"]
+    words = ["-m", "torch.distributed.run", f"--nproc-per-node={placement.per_node}"]
     if peers := placement.peers:
         # A static rendezvous: node 0 hosts the store even if it does not know itself by that name.
         where = [f"--master-addr={peers.master}", f"--master-port={peers.port}"]
@@ -110,15 +112,17 @@ def _torchrun(survey: Survey, placement: Placement) -> list[str]:
     return [*words, "--standalone", f"--local-addr={address}"]
 
 
-def _step(survey: Survey, placement: Placement, env: dict[str, str], cpu_bind: str) -> Step:
+def _step(survey: Survey, placement: Placement, cpu_bind: str) -> Step:
     site = survey.site
     suits_site = placement.per_node <= (site.accelerators or placement.per_node)
     if cpu_bind == "auto" and site.cpu_bind and suits_site and site.launcher in (None, placement.launcher):
         cpu_bind = site.cpu_bind
-    names = sorted({*filter(_FORWARDED.fullmatch, env), *site.variables, *_SET_AT_START})
     mpi = survey.mpi if placement.launcher == "mpiexec" else None
-    return Step(placement.hosts, placement.per_node, cpu_bind, survey.machine.cores, mpi, names)
+    return Step(placement.hosts, placement.per_node, cpu_bind, survey.machine.cores, mpi)
 
 
-def _spread(survey: Survey, launcher: str, step: Step) -> list[str]:
-    return survey.scheduler.command_line(step) if launcher == survey.scheduler.launcher else mpiexec_line(step)
+def _across_hosts(survey: Survey, placement: Placement, step: Step, command: list[str], env: dict[str, str]) -> Line:
+    scheduler = survey.scheduler
+    spread = scheduler.command_line(step) if placement.launcher == scheduler.launcher else mpiexec_line(step)
+    words = [*spread, *survey.container, *command]
+    return Line(words, env, step.hostfile_text(), hostfile_within=len(spread), mpi=step.mpi)

@@ -2,6 +2,8 @@
 # SPDX-License-Identifier: MIT-0
 """A whole job: one attempt after another, until one succeeds or no retry could help."""
 
+import contextlib
+import subprocess
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +17,14 @@ from seatrial.base.status import print_failure
 from seatrial.cluster.variables import job_context
 from seatrial.launch import record, recovery
 from seatrial.launch.attempt import Attempt
+from seatrial.launch.command import Line
 from seatrial.launch.placement import Placement
+from seatrial.launch.process import started
 from seatrial.launch.session import Session, Task
 from seatrial.protocol import JobContext, Kind
 from seatrial.results.folder import default_folders, new_run_id
 from seatrial.results.result import Result
+from seatrial.spec.case import cases
 from seatrial.spec.pins import pins
 
 
@@ -43,7 +48,8 @@ class Job:
         while placement:
             task = replace(self._task, placement=placement, context=self._next_context())
             self._tell(str(self._session.line(task)))
-            self._attempts.append(attempt := self._session.run(task))
+            with self._guard(placement):
+                self._attempts.append(attempt := self._session.run(task))
             if self._case and record.was_stopped_too_late(attempt):
                 attempt.failure = None
             self._decisions.append(decision := self._decide(placement))
@@ -64,6 +70,14 @@ class Job:
         scheduler = self._session.survey.scheduler
         if self._decisions[-1].start_over and (how := scheduler.start_over(self._left_out, self._next_context())):
             self._tell(f"{how} without {','.join(self._left_out)}")
+
+    def _guard(self, placement: Placement) -> contextlib.AbstractContextManager[object]:
+        survey = self._session.survey
+        if not (self._retries and (words := survey.scheduler.guard_line(placement.hosts))):
+            return contextlib.nullcontext()
+        return started(
+            Line(words, dict(survey.env)), **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        )
 
     def _next_context(self) -> JobContext:
         first, folder = self._task.context, self._named_folder()
@@ -123,12 +137,13 @@ def launch(
     """Run `command` as every rank of a job, say how it ended, and return its exit code."""
     inherited, retries = job_context(session.survey.env), session.options.auto_retry
     context = JobContext(run_id=inherited.run_id, output_dir=inherited.output_dir, attempt=inherited.attempt)
-    task = Task(
-        command, placement or session.placement, patience=_timeout(command), context=context, auto_resume=not retries
-    )
+    patience = session.options.patience or _patience(command, case)
+    task = Task(command, placement or session.placement, patience=patience, context=context, auto_resume=not retries)
     if session.options.dry_run:
         say(str(session.line(task)))
         return 0
+    if retries and (warning := session.survey.scheduler.prepare_for_retries()):
+        tell(f"warning: {warning}")
     job = Job(session, task, retries, case)
     outcome = job.run()
     _show(outcome)
@@ -151,8 +166,14 @@ def _show(outcome: Outcome) -> None:
         result.show(outcome.folder)
 
 
-def _timeout(command: Sequence[str]) -> float:
+def _patience(command: Sequence[str], case: str | None) -> float:
+    """A shipped case's `--timeout` is ours too. In any other command it may mean anything."""
+    is_ours = case or any(
+        word in (f"{each.image_dir}/{each.script}", str(home / each.script))
+        for each, home in cases()
+        for word in command[:2]
+    )
     try:
-        return flags.SECONDS(flags.value_of("--timeout", command) or "")
-    except ArgumentTypeError:  # Absent, or the command's own business to refuse.
+        return flags.SECONDS((is_ours and flags.value_of("--timeout", command)) or "")
+    except ArgumentTypeError:  # Absent, or the case's own business to refuse.
         return pins().timeout_seconds

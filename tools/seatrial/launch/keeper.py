@@ -24,6 +24,7 @@ from seatrial.base.errors import Failure, UsageError
 from seatrial.base.status import print_failure
 from seatrial.cluster import cpus, network
 from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port
+from seatrial.cluster.schedulers import without_presets
 from seatrial.cluster.variables import Ranks
 from seatrial.launch.link import Link
 from seatrial.protocol import ToKeeper
@@ -34,7 +35,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(words: list[str]) -> int:
-    env = dict(os.environ)
+    env = without_presets(os.environ)
     ranks = detect_ranks(env)
     if words[0].startswith("--cpu-bind="):
         _bind(words.pop(0).partition("=")[2], ranks)
@@ -125,7 +126,8 @@ def _post_sentry(rank: int, events: str) -> "subprocess.Popen[bytes]":
 
 def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes]) -> int:
     try:
-        child = subprocess.Popen(command, env=env, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
+        # Inherited descriptors stay open: MPI_Init talks to mpiexec through one.
+        child = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
     except OSError as error:
         failure = UsageError(f"cannot run {command[0]} on {socket.gethostname()}: {error.strerror}")
         if link is None:

@@ -30,6 +30,9 @@ class LaunchOptions:
     spares: int = 0
     dry_run: bool = False
     preflight: float | None = None
+    stage: Path | None = None
+    patience: float | None = None
+    container: Sequence[str] = ()
     local: bool = False
     """This host alone, whatever job it is part of."""
 
@@ -77,6 +80,15 @@ def add_launch_options(parser: Parser, *, retries: bool = True) -> None:
             metavar="TIME",
             help="first check the hosts for this long (default: 3m), and replace the bad ones from the spares",
         )
+        add(
+            "--stage",
+            type=Path,
+            nargs="?",
+            const=Path("/tmp"),
+            metavar="DIR",
+            help="run from a copy of the environment on each host's own disk (default: /tmp)",
+        )
+        add("--patience", type=duration, metavar="TIME", help="how long a host may be absent or silent (default: 10m)")
 
 
 def split_words(parser: Parser, words: Sequence[str], *, anywhere: bool) -> tuple[list[str], list[str]]:
@@ -97,7 +109,13 @@ def split_words(parser: Parser, words: Sequence[str], *, anywhere: bool) -> tupl
         else:
             ours.append(word)
             takes_value = action is not None and not equals and action.nargs != 0 and rest
-            # `--auto-retry python3 train.py`: the value is optional, and the command is not one.
-            if takes_value and action is not None and (action.nargs != "?" or DURATION.fullmatch(rest[0].lstrip("-"))):
+            if takes_value and action is not None and (action.nargs != "?" or _is_value(action, rest[0])):
                 ours.append(rest.pop(0))
     return ours, theirs + rest[1:]
+
+
+def _is_value(action: argparse.Action, word: str) -> bool:
+    """`--auto-retry python3 train.py`: the value is optional, and the command is not one."""
+    if action.type is Path:
+        return word.startswith("/") and not Path(word).is_file()
+    return bool(DURATION.fullmatch(word.lstrip("-")))

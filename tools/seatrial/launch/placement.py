@@ -7,25 +7,15 @@ from dataclasses import dataclass, field
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
 from seatrial.cluster.machine import short_name
-from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port, scheduler_ranks
+from seatrial.cluster.ranks import LOOPBACK
 from seatrial.cluster.schedulers import SCHEDULERS
-from seatrial.cluster.variables import integer_variable, job_context
+from seatrial.cluster.variables import job_context
 from seatrial.launch.options import ANYWHERE, MAX_RANKS_PER_NODE, LaunchOptions
+from seatrial.launch.peers import Peers, find_peers, stated_ranks_per_node
 from seatrial.launch.survey import Survey
 
-_DEFAULT_PORT = 29500
 HERE = "here"
 """In place of torchrun, for ranks that need no rendezvous."""
-
-
-@dataclass(frozen=True)
-class Peers:
-    """A platform started one launcher on each node, as Kubernetes does. This is one of them."""
-
-    nodes: int
-    node_rank: int
-    master: str
-    port: int
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,7 @@ def place(survey: Survey, options: LaunchOptions) -> Placement:
         raise UsageError("--spares holds hosts back for --auto-retry, so it needs that option too, or --preflight")
     if options.local:
         return _place_here(survey, options)
-    if peers := _peers(survey):
+    if peers := find_peers(survey):
         return _place_among_peers(survey, options, peers)
     slots = _available(survey)
     hosts = list(slots)
@@ -96,7 +86,8 @@ def _available(survey: Survey) -> dict[str, int | None]:
 def _ranks_per_node(survey: Survey, options: LaunchOptions, slots: dict[str, int | None]) -> int:
     fewest = min((count for count in slots.values() if count), default=None)
     tasks = survey.scheduler.tasks_per_node
-    wanted = options.nproc_per_node or min(filter(None, (survey.accelerators, fewest)), default=tasks or 1)
+    stated = options.nproc_per_node or stated_ranks_per_node(survey)
+    wanted = stated or min(filter(None, (survey.accelerators, fewest)), default=tasks or 1)
     if wanted > MAX_RANKS_PER_NODE:
         source = f"{options.hostfile} gives each host at least" if survey.listed else "the allocation asks for"
         raise UsageError(
@@ -112,7 +103,7 @@ def _ranks_per_node(survey: Survey, options: LaunchOptions, slots: dict[str, int
 def _launcher(survey: Survey, options: LaunchOptions, hosts: list[str]) -> str:
     scheduler = survey.scheduler
     only_here = len(hosts) == 1 and short_name(hosts[0]) in ("localhost", LOOPBACK, short_name(survey.machine.hostname))
-    launcher = options.launcher or (survey.site.launcher if scheduler.name == survey.site.scheduler else None)
+    launcher = options.launcher or (survey.site.launcher if survey.site.scheduler in (None, scheduler.name) else None)
     if launcher is None:
         lacks_mpi = scheduler.launcher == "mpiexec" and not survey.mpi
         own = None if lacks_mpi else scheduler.launcher
@@ -125,27 +116,9 @@ def _launcher(survey: Survey, options: LaunchOptions, hosts: list[str]) -> str:
             f"torchrun starts ranks on this host only, and the job has {some(hosts)}. Choose another --launcher, "
             "or start one launcher a node: srun --ntasks-per-node=1 seatrial launch ..."
         )
+    if launcher == "torchrun" and options.container:
+        raise UsageError("--container needs srun or mpiexec. Here, run seatrial inside the container.")
     return launcher
-
-
-def _peers(survey: Survey) -> Peers | None:
-    env = survey.env
-    nodes = integer_variable(env, "PET_NNODES")
-    if nodes is not None:
-        node_rank = integer_variable(env, "PET_NODE_RANK", "JOB_COMPLETION_INDEX") or 0
-        master = env.get("PET_MASTER_ADDR") or env.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else None)
-        if master is None:
-            raise UsageError("PET_NNODES is set, so PET_MASTER_ADDR must name node 0")
-        return Peers(nodes, node_rank, master, integer_variable(env, "PET_MASTER_PORT", "MASTER_PORT") or _DEFAULT_PORT)
-    if scheduler_ranks(env):
-        tasks = detect_ranks(env)
-        # A shell from `srun --pty` is a step of one task, and launches across the whole allocation.
-        if tasks.size == 1 and survey.scheduler.is_interactive_shell():
-            return None
-        if tasks.local_size > 1:
-            raise UsageError(f"srun started {tasks.local_size} launchers on this node. Use --ntasks-per-node=1.")
-        return Peers(tasks.size, tasks.rank, master_address(env, tasks) or LOOPBACK, master_port(env))
-    return None
 
 
 def _place_among_peers(survey: Survey, options: LaunchOptions, peers: Peers) -> Placement:
@@ -156,8 +129,5 @@ def _place_among_peers(survey: Survey, options: LaunchOptions, peers: Peers) -> 
         )
     if options.nodes not in (None, peers.nodes):
         raise UsageError(f"asked for {options.nodes} nodes, but the job has {peers.nodes}")
-    stated = survey.env.get("PET_NPROC_PER_NODE", "")
-    if stated.isdecimal() and float(stated) > MAX_RANKS_PER_NODE:
-        raise UsageError(f"PET_NPROC_PER_NODE is over the limit of {MAX_RANKS_PER_NODE:,} ranks on a host")
-    per_node = options.nproc_per_node or (int(stated) if stated.isdecimal() else 0) or survey.accelerators or 1
+    per_node = options.nproc_per_node or stated_ranks_per_node(survey) or survey.accelerators or 1
     return Placement("torchrun", [survey.machine.hostname], per_node, peers=peers)

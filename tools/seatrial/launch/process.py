@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from seatrial.base.errors import UsageError
-from seatrial.cluster.mpiexec import HOSTFILE
+from seatrial.cluster.mpiexec import HOSTFILE, forwarding
 from seatrial.launch.command import Line
 
 
@@ -24,9 +24,10 @@ def started(line: Line, **popen_options: Any) -> Iterator["subprocess.Popen[Any]
         hosts.flush()
         words = [word.replace(HOSTFILE, hosts.name) for word in line.words[: line.hostfile_within]]
         words += line.words[line.hostfile_within :]
+        env = line.env | forwarding(line.mpi, line.env)
         try:
             # Apart from the terminal: on Ctrl-C, srun and torchrun would kill ranks that are saving.
-            process = subprocess.Popen(words, env=line.env, start_new_session=True, **popen_options)
+            process = subprocess.Popen(words, env=env, start_new_session=True, **popen_options)
         except OSError as error:
             raise UsageError(
                 f"cannot run {words[0]}: {error.strerror}. Install it, or choose another --launcher."

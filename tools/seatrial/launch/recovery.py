@@ -40,7 +40,7 @@ def _unhealthy(session: Session, hosts: list[str]) -> list[str]:
     """The hosts on which Python does not start, or a device does not compute."""
     devices = session.survey.accelerators
     command = [session.survey.python, "-c", _DEVICE_PROBE % devices if devices else "pass"]
-    limit = _DEVICE_PROBE_SECONDS if devices else _PROBE_SECONDS
+    limit = _DEVICE_PROBE_SECONDS if devices or session.survey.container else _PROBE_SECONDS
     attempts = session.probe_each(hosts, lambda placement: Task(command, placement, limit, is_probe=True))
     return [host for host, attempt in attempts.items() if attempt.failure and not session.interruption]
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 from seatrial.base.errors import Failure
+from seatrial.base.signals import catch_unless_ignored
 from seatrial.cluster import network
 from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.launch.attempt import Attempt
@@ -65,7 +66,7 @@ class Session:
         def catch(number: int, _frame: object) -> None:
             self._signals.append(number)
 
-        self._handlers = {number: signal.signal(number, catch) for number in PASSED_SIGNALS}
+        self._handlers = catch_unless_ignored(PASSED_SIGNALS, catch)
         return self
 
     def __exit__(self, *_: object) -> None:

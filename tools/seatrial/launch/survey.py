@@ -7,7 +7,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from seatrial.base.errors import Failure
 from seatrial.cluster.hostfile import read_hostfile
@@ -20,6 +22,7 @@ from seatrial.launch.options import LaunchOptions
 from seatrial.spec.hardware import find_instance
 from seatrial.spec.site import Site
 
+IMAGE_PYTHON = "/opt/seatrial/bin/python"
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dri/renderD*", "/dev/dxg")
 _COUNT_DEVICES = "import torch; print(torch.accelerator.device_count())"
 
@@ -35,6 +38,16 @@ class Survey:
     mpi: str | None = None
     listed: dict[str, int | None] | None = None
     """The hosts of `--hostfile`."""
+    container: Sequence[str] = ()
+    """The words that put a rank into its image."""
+    moved: tuple[Path, Path] | None = None
+    """The environment, and its copy on each host."""
+
+    def on_hosts(self, command: Sequence[str]) -> list[str]:
+        """`command`, with a program of the environment taken from its copy."""
+        if not self.moved or self.moved[0] not in (program := Path(os.path.abspath(command[0]))).parents:
+            return list(command)
+        return [str(self.moved[1] / program.relative_to(self.moved[0])), *command[1:]]
 
 
 def survey_of(env: Env, machine: Machine) -> Survey:
@@ -51,14 +64,16 @@ def survey_of(env: Env, machine: Machine) -> Survey:
 
 
 def take_survey(options: LaunchOptions) -> Survey:
-    survey = replace(survey_of(dict(os.environ), read_machine()), python=sys.executable)
+    python = IMAGE_PYTHON if options.container else sys.executable
+    survey = replace(survey_of(dict(os.environ), read_machine()), python=python, container=options.container)
     if options.hostfile:
         survey = replace(survey, listed=read_hostfile(options.hostfile))
     # A stated count outranks what torch sees, so that a missing GPU shows.
     unstated = not survey.accelerators and allocated_gpus(survey.env) is None
     if unstated and not options.nproc_per_node and has_device_files():
         survey = replace(survey, accelerators=_count_devices())
-    if survey.mpi is None and (options.hostfile or "mpiexec" in (options.launcher, survey.scheduler.launcher)):
+    launchers = (options.launcher, survey.site.launcher, survey.scheduler.launcher)
+    if survey.mpi is None and (options.hostfile or "mpiexec" in launchers):
         survey = replace(survey, mpi=_installed_mpi())
     return survey
 

@@ -56,6 +56,9 @@ class Worker:
         env.update(seat.variables(), RANK=str(group.rank), WORLD_SIZE=str(group.size))
         env.update(JobContext(run_id=f"group-{group.number}", host=group.host).encode())
         env.update(MASTER_ADDR=group.address, MASTER_PORT=str(group.port))
+        if env.pop("CCL_KVS_MODE", None) or env.get("CCL_ATL_TRANSPORT") == "mpi":
+            # MPI can start only once for each launch, and with all of its ranks. Groups here come and go.
+            env.update(CCL_PROCESS_LAUNCHER="torchrun", CCL_ATL_TRANSPORT="ofi")
         # Some images turn TF32 on, which no comparison allows for.
         env["NVIDIA_TF32_OVERRIDE"] = "0"
         torch.set_float32_matmul_precision("highest")

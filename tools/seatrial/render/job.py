@@ -21,6 +21,8 @@ TEMPLATE_BY_TARGET = {
     "job": "job.yaml",
 }
 SCHEDULER_TARGETS = ("slurm", "pbs")
+_MOST_BYTES_IN_A_POD = 10 << 30
+_CHECKPOINT_BYTES_A_PARAMETER = 12
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,10 @@ class Job:
     """Manifests that have none leave their values to envsubst."""
     instance_type: str | None = None
     gpus: int | None = None
+    cpus: int | None = None
+    efa_devices: int | None = None
     claim: str | None = None
+    checkpoint_bytes: int = 0
     uses_hub: bool = False
     """Whether the job needs the hub unless it is prepared."""
     takes_token: bool = False
@@ -54,6 +59,29 @@ class Job:
     @property
     def instance(self) -> Instance | None:
         return require_instance(self.instance_type) if self.instance_type else None
+
+    @property
+    def retries(self) -> bool:
+        return any(word.replace("_", "-").startswith("--auto-retry") for word in self.arguments)
+
+    @property
+    def pbs_chunk(self) -> str:
+        """Unless its site schedules whole nodes, PBS gives a chunk one CPU."""
+        counts = {"ncpus": self.cpus or self.gpus, "ngpus": self.gpus, "mpiprocs": self.gpus}
+        return "".join(f":{name}={count}" for name, count in counts.items() if count)
+
+    @property
+    def overfills_pods(self) -> bool:
+        """Whether its checkpoints, from which pods without a claim can never resume, would get them evicted."""
+        return not self.claim and self.checkpoint_bytes > self.nodes * _MOST_BYTES_IN_A_POD
+
+    @property
+    def pod_arguments(self) -> list[str]:
+        ours = next((word for word in self.arguments if word.startswith("--checkpoint_freq=")), None)
+        if not self.overfills_pods or ours is None:
+            return self.arguments
+        at = self.arguments.index(ours)  # The first, so that one of the user's own still wins.
+        return [*self.arguments[:at], "--checkpoint_freq=0", *self.arguments[at + 1 :]]
 
     @property
     def dns_name(self) -> str:
@@ -90,7 +118,13 @@ def case_job(case: Case, model: str | None = None) -> Job:
         # The preset has these too. They stand in the file because they are what people edit.
         stated = [f"--max_steps={preset.run.max_steps}", f"--checkpoint_freq={preset.run.checkpoint_freq}"]
         job = replace(job, nodes=preset.launch.nodes, arguments=[*job.arguments, *stated])
+        job = replace(job, checkpoint_bytes=_CHECKPOINT_BYTES_A_PARAMETER * preset.model.parameters)
     return job
+
+
+def hours_of(time: str) -> float:
+    hours, minutes, seconds = map(int, time.split(":"))
+    return hours + minutes / 60 + seconds / 3600
 
 
 def wall_time(text: str) -> str:

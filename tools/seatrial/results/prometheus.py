@@ -3,6 +3,7 @@
 """Live metrics for Prometheus: served on a port, or written for node-exporter."""
 
 import math
+import os
 import re
 import threading
 import time
@@ -15,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
-from seatrial.base.files import write_atomically
+from seatrial.base.files import atomic_writer
 from seatrial.results.metrics import Row, numbers_in, ranks_in
 
 _TEXTFILE_SECONDS = 2.0
@@ -28,6 +29,7 @@ class Exporter(Collector):
         self._hosts = hosts
         self._textfile = textfile
         self._row: Row = {"time": time.time(), "step": 0}
+        self._vitals: dict[str, list[float]] = {}
         self._ended = threading.Event()
         self._scraped = threading.Event()
         self._registry = CollectorRegistry(auto_describe=False)
@@ -39,12 +41,12 @@ class Exporter(Collector):
             except OSError as error:
                 raise UsageError(f"cannot serve metrics on port {port}: {error.strerror}. Choose another.") from None
         if textfile:
-            write_atomically(textfile, generate_latest(self._registry))
+            self._write(textfile)
             self._writer = threading.Thread(target=self._keep_writing, args=(textfile,), daemon=True)
             self._writer.start()
 
-    def record(self, row: Row) -> None:
-        self._row = row
+    def record(self, row: Row, vitals: dict[str, list[float]] | None = None) -> None:
+        self._row, self._vitals = row, vitals or {}
 
     def close(self, *, nonfinite: bool) -> None:
         if nonfinite:
@@ -70,14 +72,24 @@ class Exporter(Collector):
             for rank, seconds in ranks_in(row).items():
                 gauge.add_metric([*self._labels.values(), str(rank), self._hosts[rank]], seconds[column])
             yield gauge
+        for name, by_rank in self._vitals.items():
+            gauge = GaugeMetricFamily(f"seatrial_{name}", name, labels=[*self._labels, "rank", "host"])
+            for rank, value in ((rank, value) for rank, value in enumerate(by_rank) if not math.isnan(value)):
+                gauge.add_metric([*self._labels.values(), str(rank), self._hosts[rank]], value)
+            yield gauge
         self._scraped.set()
+
+    def _write(self, path: Path) -> None:
+        with atomic_writer(path) as stream:
+            os.fchmod(stream.fileno(), 0o644)  # node-exporter is another user, and PBS's umask is 077.
+            stream.write(generate_latest(self._registry))
 
     def _keep_writing(self, path: Path) -> None:
         ended = warned = False
         while not ended:
             ended = self._ended.wait(_TEXTFILE_SECONDS)
             try:
-                write_atomically(path, generate_latest(self._registry))
+                self._write(path)
             except Failure as failure:
                 if not warned:
                     tell(f"warning: {failure} Training goes on.")

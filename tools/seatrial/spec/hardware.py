@@ -14,8 +14,8 @@ DEVICE_CHOICES = ("auto", "cpu", "cuda", "xpu")
 class Instance(Record, frozen=True):
     gpus: Count
     efa_devices: Count
-    rdma: bool
-    """Whether EFA can read GPU memory directly."""
+    rdma: bool | None = None
+    """Whether EFA can read GPU memory directly. None leaves it to libfabric."""
 
 
 @functools.cache

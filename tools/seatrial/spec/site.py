@@ -8,10 +8,17 @@ from typing import Annotated, Literal
 import msgspec
 
 from seatrial.base.errors import UsageError, unknown
-from seatrial.spec.records import DATA, Count, Record, find, load
+from seatrial.spec.records import DATA, Count, Positive, Record, find, load
 
 VariableName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
 OneLine = Annotated[str, msgspec.Meta(pattern=r"^[^\r\n]*\Z")]
+
+
+class Queue(Record, frozen=True):
+    name: OneLine
+    most_nodes: Positive
+    most_hours: Positive
+    fewest_nodes: Positive = 1
 
 
 class Site(Record, frozen=True):
@@ -33,7 +40,20 @@ class Site(Record, frozen=True):
     variables: dict[VariableName, str] = {}
     proxy: str | None = None
     queue: OneLine | None = None
+    queues: list[Queue] = []
+    """In place of `queue`: the first that takes the job."""
+    queue_option: Literal["partition", "qos"] = "partition"
     directives: list[OneLine] = []
+
+    def queue_for(self, nodes: int, hours: float) -> str | None:
+        for queue in self.queues:
+            if queue.fewest_nodes <= nodes <= queue.most_nodes and hours <= queue.most_hours:
+                return queue.name
+        if self.queues and not self.queue:
+            raise UsageError(
+                f"no usual queue of {self.name} takes {nodes:,} nodes for {hours:g} h. Name one in --queue."
+            )
+        return self.queue
 
     def setup_lines(self) -> list[str]:
         # A batch script is no login shell, and may lack the `module` function.

@@ -26,6 +26,8 @@ from seatrial.results import metrics as metrics_file
 from seatrial.results.metrics import Row
 from seatrial.training import script_verdict
 from seatrial.training.peak import peak_flops
+from seatrial.training.vitals import NAMES as VITALS
+from seatrial.training.vitals import Vitals
 
 _PHASES = ("data", "checkpoint", "evaluation")
 _WORK = ("samples", "tokens", "flops")
@@ -53,6 +55,8 @@ class History:
         self.path = Path(output_dir) / "metrics.jsonl"
         self.log_every = log_every
         self.listeners: list[Callable[[Row], None]] = []
+        self.vitals: Vitals | None = None
+        """Set on all ranks, it is read at each logged step."""
         self.write_error: str | None = None
         """Why rows are missing from the file, if any are."""
         self._device = world().device if is_set_up() else devices.CPU
@@ -144,13 +148,16 @@ class History:
         devices.synchronize(self._device)
         seconds = time.perf_counter() - self._began - self._totals["evaluation"]
         own = [*values.values(), seconds, self._peak_memory(), *self._totals.values()]
+        vitals = self.vitals.read() if self.vitals else []
         steps = step - self._last_step if self._last_step is not None and step > self._last_step else self._updates
         if self._last_step is None or step < self._last_step:
             self.resume(step - 1)
         self._last_step, self._row_offset = step, None
         self._start_interval()
 
-        columns = _across_ranks(own).T
+        columns, of_vitals = _across_ranks(own + vitals).T.split([len(own), len(vitals)])
+        if self.vitals:
+            self.vitals.by_rank = dict(zip(VITALS, of_vitals.tolist(), strict=True))
         timings = dict(zip(("seconds", "memory", *self._totals), columns[len(values) :], strict=True))
         self._row = row = {"step": step, **labels} | _spread(values, columns) | self._speed(timings, steps)
         self._recent.append({name: row[name] for name in (*_SUMMARISED, "peak_memory_bytes") if name in row})

@@ -39,6 +39,7 @@ from seatrial.training.options import RunOptions
 from seatrial.training.profiler import profile
 from seatrial.training.randomness import seed_everything
 from seatrial.training.stop import StopVote, sheltered_workers
+from seatrial.training.vitals import Vitals
 
 Self = TypeVar("Self", bound="Lifecycle")
 
@@ -95,6 +96,8 @@ class Lifecycle:
 
     def start_training(self, after_step: int, world_sizes: list[int]) -> None:
         """Call just before the loop. `world_sizes` are those at which a retry could resume this run."""
+        if self._options.metrics_port or self._options.metrics_textfile:
+            self.history.vitals = Vitals(self.world)
         if self._rank == 0:
             status.report(protocol.CanResumeAt(world_sizes))
             hosts = list(self.world.hosts)
@@ -103,6 +106,7 @@ class Lifecycle:
                 self.result.config,
                 self.output_dir,
                 hosts,
+                self.history.vitals,
                 resumed=after_step > 0 or self.restarted,
             )
             self.history.listeners.append(self._observers.record)

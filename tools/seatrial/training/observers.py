@@ -17,6 +17,7 @@ from seatrial.results.trackers.background import BackgroundTracker, Tracker
 from seatrial.results.trackers.mlflow import MlflowTracker
 from seatrial.results.trackers.wandb import WandbTracker
 from seatrial.training.options import RunOptions
+from seatrial.training.vitals import Vitals
 
 
 def require_observer_packages(options: RunOptions) -> None:
@@ -39,11 +40,12 @@ class Observers:
         config: dict[str, Any],
         folder: Path,
         hosts: list[str],
+        vitals: Vitals | None,
         *,
         resumed: bool,
     ) -> None:
         self._folder, self._lock = folder, threading.Lock()
-        self._exporter = None
+        self._exporter, self._vitals = None, vitals
         self._latest: Row = {}
         if options.metrics_port or options.metrics_textfile:
             from seatrial.results.prometheus import Exporter
@@ -67,7 +69,7 @@ class Observers:
             tracker.record(row)
         if self._exporter:
             self._latest = self._latest | row if self._latest.get("step") == row["step"] else row
-            self._exporter.record(self._latest)
+            self._exporter.record(self._latest, self._vitals.by_rank if self._vitals else {})
 
     def close(self, verdict: str, model: Any, *, hurry: bool, nonfinite: bool) -> list[Check]:
         if self._exporter:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data._utils import signal_handling
 
+from seatrial.base.signals import catch_unless_ignored
 from seatrial.distributed.device import CPU
 from seatrial.distributed.failures import STOP_SIGNALS
 from seatrial.distributed.runtime import cpu_group
@@ -29,7 +30,7 @@ class StopVote:
         self._received, self._received_at = 0, 0.0
         self._calls, self._calls_between = 0, 1
         self._last_vote = time.monotonic()
-        self._earlier_handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        self._earlier_handlers = catch_unless_ignored(STOP_SIGNALS, self._note)
 
     def __call__(self) -> bool:
         """Call on every rank after each step. Quick steps vote less often, since a vote is a collective."""

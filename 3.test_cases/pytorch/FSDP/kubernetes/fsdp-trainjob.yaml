@@ -41,7 +41,8 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              backoffLimit: 0
+              # With backoffLimit, one pod's failure would delete the others, and the verdict with rank 0's log.
+              backoffLimitPerIndex: 0
               template:
                 metadata:
                   labels:

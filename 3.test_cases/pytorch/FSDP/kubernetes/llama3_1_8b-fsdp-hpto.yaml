@@ -84,14 +84,14 @@ spec:
                 - --nnodes=${NUM_NODES}
                 - --nproc_per_node=${GPU_PER_NODE}
                 - /fsdp/train.py
+              # It saves no checkpoint: one would overfill the pod's own disk. `seatrial render --claim` keeps them.
               args:
                 - "--output_dir=/local/runs/llama3-1-8b-fsdp"
                 - "--model=llama3_1_8b"
                 - "--max_steps=100"
-                - "--checkpoint_freq=50"
+                - "--checkpoint_freq=0"
               ports:
-                - name: pytorchjob-port
-                  containerPort: 29500
+                - containerPort: 8080  # The agent's, which the operator calls.
               env:
                 - name: NNODES
                   value: "${NUM_NODES}"

@@ -91,8 +91,7 @@ spec:
                 - "--max_steps=100"
                 - "--checkpoint_freq=50"
               ports:
-                - name: pytorchjob-port
-                  containerPort: 29500
+                - containerPort: 8080  # The agent's, which the operator calls.
               env:
                 - name: NNODES
                   value: "${NUM_NODES}"

@@ -61,11 +61,12 @@ spec:
                 - launch
                 - /opt/seatrial/bin/python
                 - /fsdp/train.py
+              # It saves no checkpoint: one would overfill the pod's own disk. `seatrial render --claim` keeps them.
               args:
                 - "--output_dir=/local/runs/mathstral-7b-fsdp"
                 - "--model=mathstral_7b"
                 - "--max_steps=100"
-                - "--checkpoint_freq=50"
+                - "--checkpoint_freq=0"
               ports:
                 - name: pytorchjob-port
                   containerPort: 29500

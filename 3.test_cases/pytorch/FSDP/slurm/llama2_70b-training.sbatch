@@ -10,6 +10,8 @@
 #SBATCH --job-name=llama2_70b-fsdp
 #SBATCH --nodes=4
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive alone does not grant.
+#SBATCH --mem=0
 #SBATCH --output=%x_%j.out
 #SBATCH --open-mode=append
 # The job outlives a lost node, so that seatrial can name it or, with --auto-retry, replace it.
@@ -35,28 +37,44 @@ fi
 if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   image=$CONTAINER_IMAGE
 
-  # The container shares the cache that `seatrial prepare` fills.
+  # The container shares the caches that `seatrial prepare` fills.
   export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
-  mkdir -p "$XDG_CACHE_HOME"
-  mounts=$PWD:$PWD,$XDG_CACHE_HOME:$XDG_CACHE_HOME${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+  mounts=$PWD:$PWD
+  for name in XDG_CACHE_HOME SEATRIAL_CACHE HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE; do
+    [[ -n ${!name:-} ]] || continue
+    mkdir -p "${!name}"
+    [[ ${!name} != /* || ,$mounts, == *",${!name}:${!name},"* ]] || mounts+=,${!name}:${!name}
+  done
+  mounts+=${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
   # A variable that the image sets would win over the job's, unless it is named.
   mapfile -t names < <(compgen -e | grep -E '^(XDG_CACHE_HOME$|(NCCL|FI|GLOO|OMP|TORCH|PYTORCH|HF|SEATRIAL)_)')
 
-  srun=(srun --ntasks-per-node=1 --cpu-bind=none)
-  [[ ! -d /opt/sagemaker_cluster ]] || srun+=(--auto-resume=1)
   if [[ ${CONTAINER_RUNTIME:-} == apptainer || $image == *.sif ]] || ! command -v enroot >/dev/null; then
     for name in "${names[@]}"; do export "APPTAINERENV_$name=${!name}"; done
-    srun+=(apptainer exec --bind "$mounts" --pwd "$PWD")
-    ((EUID)) || srun+=(--no-privs)
-    [[ ! -e /dev/nvidiactl ]] || srun+=(--nv)
-    [[ ! -e /dev/kfd ]] || srun+=(--rocm)
-    srun+=("$image")
+    inside=(apptainer exec --bind "$mounts" --pwd "$PWD")
+    ((EUID)) || inside+=(--no-privs)
+    [[ ! -e /dev/nvidiactl ]] || inside+=(--nv)
+    [[ ! -e /dev/kfd ]] || inside+=(--rocm)
+    inside+=("$image")
   else
-    srun+=(--container-image="$image" --container-mounts="$mounts" --container-workdir="$PWD")
-    srun+=(--container-env="$(IFS=, && echo "${names[*]}")")
+    inside=(--container-image="$image" --container-mounts="$mounts" --container-workdir="$PWD")
+    inside+=(--container-env="$(IFS=, && echo "${names[*]}")")
   fi
+
+  # To replace a host, the launcher must talk to Slurm, and so stay outside the container.
+  if [[ " ${arguments[*]} " =~ \ --(auto[-_]retry|preflight)[\ =] ]]; then
+    venv=${SEATRIAL_VENV:-$here/pt}
+    if [[ ! -x $venv/bin/seatrial ]]; then
+      echo "--auto-retry and --preflight need seatrial outside the container too, in $venv. It needs no torch." >&2
+      exit 2
+    fi
+    exec "$venv/bin/seatrial" run fsdp "${inside[@]/#/--container=}" "${arguments[@]}"
+  fi
+
+  srun=(srun --ntasks-per-node=1 --cpu-bind=none)
+  [[ ! -d /opt/sagemaker_cluster ]] || srun+=(--auto-resume=1)
   # One `seatrial launch` a node starts that node's ranks. pyxis drops the image's PATH.
-  exec "${srun[@]}" /opt/seatrial/bin/seatrial run fsdp "${arguments[@]}"
+  exec "${srun[@]}" "${inside[@]}" /opt/seatrial/bin/seatrial run fsdp "${arguments[@]}"
 fi
 
 venv=${SEATRIAL_VENV:-$here/pt}

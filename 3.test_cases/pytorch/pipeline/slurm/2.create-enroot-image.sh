@@ -32,7 +32,7 @@ done
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 tag=seatrial-pipeline:$variant
 DOCKER_BUILDKIT=${DOCKER_BUILDKIT:-1} docker build --network host --tag "$tag" --target "$variant" \
-  --build-arg BASE_IMAGE --build-arg TORCH_INDEX_URL "$@" --file "$here/../Dockerfile" "$here/../../../.."
+  --build-arg BASE_IMAGE --build-arg TORCH_INDEX_URL --build-arg TORCH_CUDA_INDEX_URL "$@" --file "$here/../Dockerfile" "$here/../../../.."
 
 # The old image stays until the new one is whole.
 draft=$(mktemp -d "$here/.image.XXXXXX")

@@ -15,7 +15,8 @@ from seatrial.base.console import some, tell
 from seatrial.cluster.ranks import master_port
 from seatrial.cluster.schedulers import Scheduler
 from seatrial.launch.attempt import Attempt
-from seatrial.launch.placement import Peers, Placement
+from seatrial.launch.peers import Peers
+from seatrial.launch.placement import Placement
 from seatrial.launch.session import AT_ONCE, Session, Task
 from seatrial.results.result import FAIL, PASS, SKIP, Check, Result, timestamp
 

@@ -21,7 +21,7 @@ from seatrial.acceptance.health.watcher import read_health
 from seatrial.acceptance.survey.inventory import read_hardware
 from seatrial.cluster import cpus, ports
 from seatrial.cluster.machine import read_machine
-from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler
+from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler, without_presets
 
 Facts = dict[str, Any]
 _TOOLS = ("sbatch", "srun", "qsub", "mpiexec", "docker", "enroot", "apptainer", "kubectl", "envsubst")
@@ -54,7 +54,9 @@ def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
         "fast_ports": msgspec.to_builtins(ports.fast_ports()),
         "nccl_settings": _nccl_settings(),
         "interfaces": list(psutil.net_if_addrs()),
-        "variables": {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)},
+        "variables": {
+            name: value for name, value in without_presets(os.environ).items() if name.startswith(_VARIABLES)
+        },
         "scheduler": detect_scheduler(os.environ | {"RANK": "0"}, machine.hostname).name,
         "tools": [name for name in _TOOLS if shutil.which(name)]
         + [name for name in _TRACKERS if importlib.util.find_spec(name)],

@@ -12,6 +12,7 @@ from seatrial.acceptance.health.record import Health
 from seatrial.acceptance.survey.facts import Facts
 from seatrial.acceptance.survey.fast_ports import judge_ports
 from seatrial.base.console import size_text, some
+from seatrial.cluster.network import interface_mistake
 from seatrial.cluster.ports import Nic
 from seatrial.cluster.schedulers import SCHEDULERS, Scheduler
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, severity
@@ -184,7 +185,7 @@ def _efa(facts: Facts) -> Findings:
 def _variables(facts: Facts) -> Findings:
     env, instance = facts["variables"], find_instance(facts["instance_type"])
     rdma = env.get("FI_EFA_USE_DEVICE_RDMA")
-    if rdma == "1" and (not instance.rdma if instance else not facts["efa_devices"]):
+    if rdma == "1" and (instance.rdma is False if instance else not facts["efa_devices"]):
         yield FAIL, "FI_EFA_USE_DEVICE_RDMA=1 forces RDMA where there is none, which aborts the job. Unset it."
     if rdma == "0" and instance and instance.rdma:
         yield WARN, f"FI_EFA_USE_DEVICE_RDMA=0 turns off the RDMA that {facts['instance_type']} has. Unset it."
@@ -195,11 +196,8 @@ def _variables(facts: Facts) -> Findings:
     ):
         yield WARN, "NCCL_NET or NCCL_IB_DISABLE keeps NCCL off the RDMA devices. Unset it."
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        wanted = env.get(name, "^").lstrip("=")
-        if not wanted.startswith("^") and not any(
-            each.startswith(tuple(wanted.split(","))) for each in facts["interfaces"]
-        ):
-            yield FAIL, f"{name}={wanted} names no interface. Choose from: {some(facts['interfaces'])}."
+        if mistake := interface_mistake(name, env.get(name, ""), facts["interfaces"]):
+            yield FAIL, mistake
     for name, value in (
         ("CUDA_LAUNCH_BLOCKING", "1"),
         ("TORCH_DISTRIBUTED_DEBUG", "DETAIL"),

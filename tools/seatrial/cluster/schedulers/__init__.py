@@ -9,7 +9,7 @@ from seatrial.cluster.schedulers.slurm import Slurm
 from seatrial.cluster.variables import Env, integer_variable, job_context, listed_devices
 from seatrial.protocol import Restarts
 
-__all__ = ["SCHEDULERS", "Scheduler", "allocated_gpus", "detect_scheduler", "job_id", "restarts"]
+__all__ = ["SCHEDULERS", "Scheduler", "allocated_gpus", "detect_scheduler", "job_id", "restarts", "without_presets"]
 
 SCHEDULERS: tuple[type[Scheduler], ...] = (Slurm, Pbs, Kubernetes)
 """The first that recognises the environment wins."""
@@ -32,6 +32,12 @@ def allocated_gpus(env: Env) -> int | None:
         listed_devices(env, "CUDA_VISIBLE_DEVICES") if job_id(env) else None,
     )
     return next((count for count in counts if count is not None), None)
+
+
+def without_presets(env: Env) -> dict[str, str]:
+    """Without what a scheduler sets in every job, which must not pass for the user's choice."""
+    presets = {name for kind in SCHEDULERS for name in kind.presets_in(env)}
+    return {name: value for name, value in env.items() if name not in presets}
 
 
 def restarts(env: Env) -> Restarts:

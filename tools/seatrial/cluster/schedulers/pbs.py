@@ -7,11 +7,16 @@ from pathlib import Path
 
 import msgspec
 
+from seatrial.base.console import tell
+from seatrial.base.errors import Failure
 from seatrial.cluster.hostfile import read_hostfile
+from seatrial.cluster.ports import read
 from seatrial.cluster.schedulers.scheduler import Scheduler, ask
 from seatrial.cluster.variables import Env, job_context
 from seatrial.protocol import JobContext
 
+_TOLERANCE = "tolerate_node_failures"
+_JOB_WIDE = ("place", "walltime", "filesystems")
 _RANK_VARIABLES = ("RANK", "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK")
 
 
@@ -35,17 +40,54 @@ class Pbs(Scheduler):
     def job_id_in(cls, env: Env) -> str | None:
         return re.sub(r"\W+", "_", env.get("PBS_JOBID", "").partition(".")[0]).strip("_") or None
 
+    @classmethod
+    def presets_in(cls, env: Env) -> list[str]:
+        is_preset = "PBS_JOBID" in env and "NCPUS" in env and env.get("OMP_NUM_THREADS") == env["NCPUS"]
+        return ["OMP_NUM_THREADS"] if is_preset else []
+
+    def server(self) -> str | None:
+        return self.env.get("PBS_JOBID", "").partition(".")[2] or None
+
+    def prepare_for_retries(self) -> str | None:
+        if self._attributes().get(_TOLERANCE) == "all":
+            return None
+        return f"PBS ends a job that loses a node, whatever --auto-retry says, unless qsub gets -W {_TOLERANCE}=all"
+
     def start_over(self, bad_hosts: list[str], context: JobContext) -> str | None:
         """PBS cannot exclude a host, and only operators may rerun a job.
 
         So the new one asks for enough nodes to do without the bad ones, and its launcher leaves them out.
         """
-        env, ours = self.env, job_context(self.env)
+        env, ours, attributes = self.env, job_context(self.env), self._attributes()
         if ours.job_script is None:
             return None
-        words = ["qsub", "-V", "-l", f"select={len(self.hosts) + len(bad_hosts)}"]
+        select = attributes.get("Resource_List.select") or _select_in(Path(ours.job_script), len(self.hosts))
+        words = ["qsub", "-V", "-l", f"select={_with_more_chunks(select, len(bad_hosts))}"]
+        for name in _JOB_WIDE:
+            words += ["-l", f"{name}={value}"] if (value := attributes.get(f"Resource_List.{name}")) else []
+        words += ["-W", f"{_TOLERANCE}={attributes[_TOLERANCE]}"] if _TOLERANCE in attributes else []
         for flag, name in (("-A", "PBS_ACCOUNT"), ("-q", "PBS_O_QUEUE")):
             words += [flag, env[name]] if env.get(name) else []
         following = msgspec.structs.replace(context, exclude=",".join(filter(None, (ours.exclude, *bad_hosts))))
         passed = {name: value for name, value in env.items() if not name.startswith("PBS_")} | following.encode()
         return f"submitted job {ask(*words, ours.job_script, env=passed, cwd=env.get('PBS_O_WORKDIR'))}"
+
+    def _attributes(self) -> dict[str, str]:
+        """The job's, with what was given to qsub."""
+        try:
+            text = ask("qstat", "-f", self.env.get("PBS_JOBID", ""), env=self.env)
+        except Failure as failure:
+            tell(f"warning: the job's resources are known only from its file: {failure}")
+            return {}
+        return dict(re.findall(r"^ +([\w.]+) = (.*)$", text.replace("\n\t", ""), re.MULTILINE))  # It folds long lines.
+
+
+def _select_in(script: Path, hosts: int) -> str:
+    stated = re.search(r"^#PBS +-l +select=\d+(:[^\s,+]+)", read(script), re.MULTILINE)
+    return f"{hosts}{stated[1] if stated else ''}"
+
+
+def _with_more_chunks(select: str, more: int) -> str:
+    *first, last = select.split("+")
+    count, _, resources = last.partition(":") if last[0].isdecimal() else ("1", "", last)
+    return "+".join([*first, f"{int(count) + more}:{resources}".rstrip(":")])

@@ -4,6 +4,7 @@
 
 import subprocess
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from seatrial.base.errors import Failure
@@ -70,6 +71,15 @@ class Scheduler:
         """Whether this is a prolog or the like: about one host, and in no position to launch."""
         return False
 
+    @classmethod
+    def presets_in(cls, env: Env) -> list[str]:
+        """The variables that look like settings of the user's, but are its own defaults."""
+        return []
+
+    def server(self) -> str | None:
+        """The name of the host that it runs on, which tells a site."""
+        return None
+
     def step_hosts(self) -> list[str]:
         """The hosts of the launch that this process belongs to."""
         return self.hosts
@@ -89,15 +99,27 @@ class Scheduler:
         """Those of `hosts` that it has taken from the job."""
         return []
 
+    def broadcast(self, source: Path, target: Path) -> bool:
+        """Copy a file to all of the job's hosts, if it has a way of its own to do so."""
+        return False
+
+    def prepare_for_retries(self) -> str | None:
+        """Have the job outlive a lost host, or return a warning that it will not."""
+        return None
+
+    def guard_line(self, hosts: list[str]) -> list[str] | None:
+        """A command to run beside an attempt on `hosts`, which queues the job again if this host is lost."""
+        return None
+
     def start_over(self, bad_hosts: list[str], context: JobContext) -> str | None:
         """Queue the job again without `bad_hosts`, and say how; or None. `context` leads back to this run."""
         return None
 
 
-def ask(*words: str, env: Env | None = None, cwd: str | None = None) -> str:
+def ask(*words: str, env: Env | None = None, cwd: str | None = None, seconds: float = 30) -> str:
     """What one of the scheduler's commands prints."""
     try:
-        done = subprocess.run(words, capture_output=True, text=True, timeout=30, check=False, env=env, cwd=cwd)
+        done = subprocess.run(words, capture_output=True, text=True, timeout=seconds, check=False, env=env, cwd=cwd)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Failure(f"{words[0]} failed: {error}") from None
     if done.returncode:

@@ -4,6 +4,7 @@
 
 import re
 import signal
+from pathlib import Path
 
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
@@ -13,6 +14,11 @@ from seatrial.cluster.schedulers.scheduler import Scheduler, ask
 from seatrial.cluster.variables import Env, Ranks, integer_variable, listed_devices
 from seatrial.protocol import JobContext
 
+_BROADCAST_SECONDS = 1800
+_GUARD = """while sleep 15; do
+  listed=$(squeue --noheader --jobs="$1" --format=%N) && live=$(scontrol show hostnames "$listed") || continue
+  echo "$live" | grep -qxF "$2" || scontrol requeue "$1"
+done >/dev/null 2>&1"""
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch and interactive steps from here.
 
 
@@ -103,10 +109,15 @@ class Slurm(Scheduler):
         words = ["srun", f"--nodes={len(step.hosts)}", f"--ntasks={step.size}", f"--ntasks-per-node={step.per_node}"]
         if step.hosts != self.hosts:
             words.append(f"--nodelist={step.host_argument()}")
-        if self.cpus_per_node:
+        # HyperPod's restarts are reported to fail on a step that asks for CPUs, and AWS's own files never do.
+        if self.cpus_per_node and not step.auto_resume:
             words.append(f"--cpus-per-task={self.cpus_per_node // step.per_node}")
         # By default srun deals ranks to the sockets in turn, while GPUs are numbered socket by socket.
-        if step.per_node > 1 and not self.env.get("SLURM_DISTRIBUTION", "").startswith("block:"):
+        if (
+            step.per_node > 1
+            and not step.auto_resume
+            and not self.env.get("SLURM_DISTRIBUTION", "").startswith("block:")
+        ):
             words.append("--distribution=block:block")
         # --overlap: the step of a failed attempt may hold its CPUs for a while yet.
         words += [f"--cpu-bind={'cores' if step.cpu_bind == 'auto' else step.cpu_bind}", "--overlap", "--export=ALL"]
@@ -122,6 +133,28 @@ class Slurm(Scheduler):
             tell(f"warning: cannot list the job's live hosts: {failure}")
             return []
         return [host for host in hosts if live and host not in live]
+
+    def broadcast(self, source: Path, target: Path) -> bool:
+        ask("sbcast", "--force", "--compress=none", str(source), str(target), seconds=_BROADCAST_SECONDS)
+        return True
+
+    def prepare_for_retries(self) -> str | None:
+        """A site may turn requeueing off by default."""
+        try:
+            described = ask("scontrol", "show", "job", str(self.job_id))
+            if "BatchFlag=1" in described and "Requeue=0" in described:
+                ask("scontrol", "update", f"JobId={self.job_id}", "Requeue=1")
+        except Failure as failure:
+            return f"the job may not outlive its first host: {failure}"
+        return None
+
+    def guard_line(self, hosts: list[str]) -> list[str] | None:
+        """With --no-kill, Slurm 22.05 leaves a job running whose batch host is gone, with nobody to end it."""
+        here = self.env.get("SLURMD_NODENAME")
+        if not (here and self.job_id and (others := [host for host in hosts if host != here])):
+            return None
+        step = ["--nodes=1", "--ntasks=1", f"--nodelist={others[-1]}", "--overlap", "--job-name=seatrial-guard"]
+        return ["srun", *step, "/bin/sh", "-c", _GUARD, "guard", self.job_id, here]
 
     def start_over(self, bad_hosts: list[str], context: JobContext) -> str | None:
         job = str(self.job_id)

@@ -1,0 +1,74 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The PBS files and mpi4py under real MPICH and Open MPI, across hosts. PBS's variables are set by hand."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.labs import HERE, install
+from tests.support import DDP, result_of, run, script
+
+SSH = f"""#!/bin/sh
+while [ "${{1#-}}" != "$1" ]; do shift; done
+node=$1; shift
+exec {HERE}/slurm-lab exec "$node" env -i PATH="$PATH" HOME="$HOME" sh -c "$*"
+"""
+SUMMING = """
+import os, socket
+from mpi4py import MPI
+seen = MPI.COMM_WORLD.gather([socket.gethostname(), *map(os.environ.get, ("RANK", "mine", "OMP_NUM_THREADS"))])
+if seen:
+    print(seen)
+"""
+
+
+@pytest.fixture(params=["mpich", "openmpi"])
+def in_pbs_job(request, slurm):
+    """Runs a command on the job's first node. As ssh does, the way to the others passes on no variable."""
+    install("mpich", "openmpi-bin")
+    ssh, flavour = script("bin/ssh", SSH), request.param
+    script("bin/mpiexec", f'#!/bin/sh\nexec /usr/bin/mpiexec.{flavour} "$@"\n')
+    Path("bin/libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))  # As mpi4py's wheel names it.
+    job = {
+        "PATH": f"{ssh.parent}:{slurm.env['PATH']}",
+        "PBS_NODEFILE": script("nodes", "node1\nnode2\n"),
+        "PBS_JOBID": f"{40 + len(flavour)}.pbs",
+        "PBS_ENVIRONMENT": "PBS_BATCH",
+        "HYDRA_LAUNCHER": "ssh",
+        "HYDRA_LAUNCHER_EXEC": ssh,
+        "OMPI_ALLOW_RUN_AS_ROOT": 1,
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+        "OMPI_MCA_plm_rsh_agent": ssh,
+        "MPI4PY_MPIABI": flavour,
+        "LD_LIBRARY_PATH": ssh.parent,
+    }
+
+    def run_there(*words, **env):
+        return slurm.lab("exec", "node1", *words, env=job | env)
+
+    run_there.number, run_there.flavour = job["PBS_JOBID"].partition(".")[0], flavour
+    return run_there
+
+
+def test_the_pbs_files_run_and_mpi4py_ranks_have_the_launchers_environment(in_pbs_job, clone, venv):
+    folder = clone / "3.test_cases/pytorch/ddp/pbs"
+    done = in_pbs_job(folder / "train.pbs", PBS_O_WORKDIR=folder, ARGS="-n 2 --total_epochs 2")
+    assert "mpiexec -n 4 " in done.stderr
+    assert result_of(folder / f"runs/ddp-{in_pbs_job.number}")["topology"]["hosts"] == ["node1", "node2"]
+
+    folder = clone / "4.validation_and_observability/1.cluster-acceptance/pbs"
+    done = in_pbs_job(folder / "doctor.pbs", "--json", PBS_O_WORKDIR=folder)
+    assert {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}["port"] == "PASS"
+
+    run(venv / "bin/pip", "install", "--target=packages", "mpi4py==4.1.1", timeout=600)
+    env = {"PYTHONPATH": Path("packages").resolve(), "mine": "a; b", "NCPUS": 208, "OMP_NUM_THREADS": 208}
+    done = in_pbs_job(venv / "bin/seatrial", "launch", venv / "bin/python", script("sum.py", SUMMING), **env)
+    assert eval(done.stdout) == [["node1", "0", "a; b", None], ["node2", "1", "a; b", None]]
+
+    if in_pbs_job.flavour == "mpich":  # With no scheduler, the ranks learn of rank 0 from mpiexec itself.
+        words = ("mpiexec", "-hosts", "node2,node3", "-n", 2, sys.executable, DDP, "--dataset=digits")
+        in_pbs_job(*words, "--total_epochs=1", "--output_dir=out", PBS_NODEFILE=None, PBS_JOBID=None)
+        assert result_of("out")["topology"]["hosts"] == ["node2", "node3"]
