@@ -142,7 +142,7 @@ def test_nobody_at_the_endpoint_names_both_sides():
         "PET_MASTER_ADDR": "127.0.0.2",
         "PET_MASTER_PORT": (port := free_port()),
     }
-    assert f"found nobody at 127.0.0.2:{port}" in seatrial("launch", "true", "--timeout", 1, env=pod, code=1).stderr
+    assert f"found nobody at 127.0.0.2:{port}" in seatrial("launch", "--patience", 1, "true", env=pod, code=1).stderr
 
 
 def test_node_0_hosts_the_store_under_a_name_that_is_not_its_own():
