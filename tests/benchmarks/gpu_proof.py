@@ -88,6 +88,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="llama3_2_1b", help="for the speed; the default needs about 30 GiB")
     parser.add_argument("--budget", default="150", help="of the acceptance")
+    parser.add_argument("--no_compile", action="store_true", help="where torch.compile has no compiler for the device")
     parser.add_argument("--output_dir", type=Path, default=unused_folder("gpu-proof", new_run_id(None)))
     args = parser.parse_args()
     if args.output_dir.exists():
@@ -103,7 +104,10 @@ def main():
         proof.case("resume", FSDP, *SMALL, *killed, launcher=retrying, like=plain)
         proof.accept(args.budget)
         proof.beside_the_stock_recipe(f"--model={args.model}")
-        proof.case("compile", FSDP, *SMALL, "--compile", like=plain)
+        if args.no_compile:
+            proof.result.checks.append(Check("compile", SKIP, "--no_compile leaves it out"))
+        else:
+            proof.case("compile", FSDP, *SMALL, "--compile", like=plain)
     proof.result.write(proof.folder)
     proof.result.show(proof.folder)
     sys.exit(proof.result.exit_code)

@@ -24,7 +24,9 @@ result = json.loads(Path(sys.argv[1], "result.json").read_text())
 ours, device = types.SimpleNamespace(**result["config"]), result["topology"]["device"]
 if device != "cpu":
     torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group(dist.get_default_backend_for_device(device))
+dist.init_process_group(
+    ",".join(f"{each}:{dist.get_default_backend_for_device(each)}" for each in sorted({"cpu", device}))
+)
 config = LlamaConfig(
     vocab_size=ours.vocab_size,
     hidden_size=ours.hidden_width,
