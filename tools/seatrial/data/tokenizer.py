@@ -21,12 +21,15 @@ class Tokenizer:
     def __init__(self, name: str) -> None:
         self.name, self.size, self.fingerprint = name, 256, "bytes"
         self.file: Path | None = None
+        self.home: str | None = None
+        """The folder or hub model that it is part of."""
         self.end = 0
         """The token between two documents."""
         if name.lower() == "bytes":
             return
         named = Path(name).expanduser()
-        self.file = named if named.suffix.lower() == ".json" or named.is_file() else hub.file_of(name, "tokenizer.json")
+        self.home = None if named.suffix.lower() == ".json" or named.is_file() else name
+        self.file = hub.file_of(self.home, "tokenizer.json") if self.home else named
         text = read_settings(self.file, _MAX_TOKENIZER_BYTES)
         library = import_extra("tokenizers", "hub")
         try:

@@ -12,6 +12,7 @@ from seatrial.distributed.device import CPU, device_name, has_native_bf16
 from seatrial.distributed.runtime import gather, own_rank
 from seatrial.models.llama import pretrained
 from seatrial.models.llama.model import Llama
+from seatrial.models.llama.origin import find_origin
 from seatrial.models.llama.parallel import sharded_llama
 from seatrial.models.llama.plan import make_plan, plan_ahead
 from seatrial.spec.preset import Shape
@@ -30,6 +31,12 @@ def sharded_model(run: Lifecycle, args: argparse.Namespace, shape: Shape) -> Lla
     run.describe(bf16=args.bf16, mesh=str(plan.layout), parameters=shape.parameters)
     if args.export_to and not run.restarted:
         pretrained.require_free(Path(args.export_to))
+    if args.export_to and world.rank == 0:
+        with run.busy():
+            unknown = find_origin(args.init_from, Tokenizer(args.tokenizer)).out_of_reach
+        if unknown:
+            advice = "`seatrial prepare` fetches them, where there is a network."
+            run.warn("export", f"the hub is out of reach, so the export will lack any {', '.join(unknown)}. {advice}")
     return sharded_llama(
         shape,
         plan.layout,
@@ -60,10 +67,13 @@ def print_plan(args: argparse.Namespace, shape: Shape) -> None:
 def prepare_sharded(args: argparse.Namespace) -> None:
     ranks = (args.world_size or _RANKS_TO_PREPARE_FOR) // args.tp
     text.prepare(args, args.global_batch_size or args.train_batch_size * max(1, ranks))
+    if args.export_to:
+        find_origin(args.init_from, Tokenizer(args.tokenizer))
     if args.init_from:
         say(f"{args.init_from} is ready in {pretrained.weight_files(args.init_from)[0].parent}")
 
 
 def export(model: Llama, args: argparse.Namespace, tokenizer: Tokenizer) -> None:
     """A collective: write the model to `--export_to`, for transformers."""
-    pretrained.export(model, Path(args.export_to), args.max_context_width, tokenizer.file)
+    kept = find_origin(args.init_from, tokenizer).files if own_rank() == 0 else {}
+    pretrained.export(model, Path(args.export_to), args.max_context_width, tokenizer.file, kept)

@@ -4,6 +4,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from seatrial.protocol import Kind
 from seatrial.spec.preset import Shape
 
 _FILE_BYTES = 2 << 30
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CONFIG_KEYS = {
     "vocab_size": "vocab_size",
     "hidden_width": "hidden_size",
@@ -98,8 +100,15 @@ def require_free(folder: Path) -> None:
         raise UsageError(f"--export_to {folder} is not empty, and nothing is overwritten. Name a new folder.")
 
 
-def export(model: llama.Llama, folder: Path, context: int, tokenizer_file: Path | None) -> None:
-    """A collective. Rank 0 holds one file's worth of tensors at a time; config.json comes last."""
+def export(
+    model: llama.Llama, folder: Path, context: int, tokenizer_file: Path | None, kept: Mapping[str, Path] | None = None
+) -> None:
+    """A collective. Rank 0 holds one file's worth of tensors at a time; config.json comes last.
+
+    `kept` has the source's other files, by name. Only rank 0 needs it.
+    """
+    copied = {**(kept or {}), **({"tokenizer.json": tokenizer_file} if tokenizer_file else {})}
+    config, dtype = _exported_config(model.shape, context, copied.pop("config.json", None))
     groups: list[dict[str, torch.Tensor]] = [{}]
     for name, parameter in model.named_parameters():
         if sum(4 * tensor.numel() for tensor in groups[-1].values()) > _FILE_BYTES:
@@ -110,23 +119,37 @@ def export(model: llama.Llama, folder: Path, context: int, tokenizer_file: Path 
     try:
         for number, group in enumerate(groups, 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-            tensors = {name: tensor.cpu() for name, part in group.items() for tensor in [whole(part)] if writes}
+            tensors = {name: tensor.to("cpu", dtype) for name, part in group.items() for tensor in [whole(part)] if writes}
             homes |= dict.fromkeys(group, file)
             if writes:
                 with watchdog().busy():
-                    folder.mkdir(parents=True, exist_ok=True)
-                    save_file(tensors, folder / file, {"format": "pt"})
-        if writes and tokenizer_file:
-            shutil.copyfile(tokenizer_file, folder / "tokenizer.json")
+                    _write_weights(tensors, folder / file)
+        for name, path in copied.items() if writes else ():
+            shutil.copyfile(path, folder / name)
     except OSError as error:
         raise write_failure(folder, error) from None
     except SafetensorError as error:
         raise Failure(f"cannot write {folder}: {error}", kind=Kind.STORAGE) from None
     if writes and len(groups) > 1:
-        index = {"metadata": {"total_size": 4 * model.shape.parameters}, "weight_map": homes}
+        index = {"metadata": {"total_size": dtype.itemsize * model.shape.parameters}, "weight_map": homes}
         write_atomically(folder / "model.safetensors.index.json", json.dumps(index, indent=1))
     if writes:
-        write_atomically(folder / "config.json", json.dumps(hugging_face_config(model.shape, context), indent=1))
+        write_atomically(folder / "config.json", json.dumps(config, indent=1))
+
+
+def _exported_config(shape: Shape, context: int, source: Path | None) -> tuple[dict[str, Any], torch.dtype]:
+    config = _read_json(source) if source else hugging_face_config(shape, context)
+    if context > config.get("max_position_embeddings", 0):
+        config["max_position_embeddings"] = context
+    return config, _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
+
+
+def _write_weights(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    mode = path.stat().st_mode  # The umask's. safetensors renames a private temporary file over it.
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
 
 
 def hugging_face_config(shape: Shape, context: int) -> dict[str, Any]:
