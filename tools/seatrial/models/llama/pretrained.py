@@ -119,7 +119,9 @@ def export(
     try:
         for number, group in enumerate(groups, 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-            tensors = {name: tensor.to("cpu", dtype) for name, part in group.items() for tensor in [whole(part)] if writes}
+            tensors = {
+                name: tensor.to("cpu", dtype) for name, part in group.items() for tensor in [whole(part)] if writes
+            }
             homes |= dict.fromkeys(group, file)
             if writes:
                 with watchdog().busy():
