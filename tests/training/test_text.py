@@ -200,6 +200,19 @@ def test_a_rate_limit_is_survived_and_a_prepared_run_asks_nothing():
         assert not seen and "dataset" not in result_of("out")["by_name"]
 
 
+def test_a_file_that_a_mirror_lacks_is_absent_and_one_that_it_refuses_is_an_error():
+    source = """
+    import pytest
+    from seatrial.base.errors import Failure
+    from seatrial.data import hub
+    assert hub.optional_file_of("lab/model", "absent.json") is None
+    with pytest.raises(Failure, match="403"):
+        hub.optional_file_of("lab/model", "refused.json")
+    """
+    with serving(lambda request: (403 if "refused" in request.path else 404, b"", {})) as (url, _):
+        Job(1, source, env={"HF_ENDPOINT": url, "HF_HOME": Path("hf").resolve(), "HF_HUB_CACHE": None}).finish()
+
+
 def test_an_announced_wait_is_kept_and_a_servers_error_is_tried_again(monkeypatch):
     clock, answers = [0.0], [(429, {"RateLimit": '"api";r=0;t=280'}), (503, {}), (429, {"Retry-After": "40"})]
     monkeypatch.setattr(hub_access, "time", SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append))

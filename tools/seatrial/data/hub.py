@@ -65,7 +65,10 @@ def _download(source: str, name: str) -> str | None:
         hub.utils.disable_progress_bars()
     try:
         return str(hub.hf_hub_download(source, name))
-    except hub.errors.RemoteEntryNotFoundError:
+    except hub.errors.EntryNotFoundError as error:
+        # A mirror's 404 lacks the hub's header, and the library then raises what it does for a lost connection.
+        if _answer_behind(error)[0] != 404:
+            raise
         return None
 
 
