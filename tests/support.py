@@ -45,6 +45,13 @@ def seatrial(*words, **options):
     return run(*SEATRIAL, *words, **options)
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def kill_tree(pid):
     with contextlib.suppress(psutil.Error):
         for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:

@@ -28,6 +28,7 @@ from tests.support import (
     SEATRIAL,
     background,
     free_port,
+    has_ended,
     result_of,
     rows_of,
     run,
@@ -132,7 +133,7 @@ def test_a_killed_keeper_takes_its_ranks_children_along():
         wait_for(lambda: len(psutil.Process(process.pid).children()) == 2, "the sentry")
         process.kill()
         try:
-            wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, "its end", seconds=30)
+            wait_for(lambda: has_ended(child.pid), "its end", seconds=30)
         finally:
             with contextlib.suppress(psutil.Error):
                 child.kill()

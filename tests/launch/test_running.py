@@ -7,7 +7,6 @@ import signal
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from seatrial.base.errors import Failure
@@ -21,6 +20,7 @@ from tests.support import (
     SEATRIAL,
     background,
     free_port,
+    has_ended,
     losses_of,
     result_of,
     script,
@@ -42,11 +42,8 @@ dist.destroy_process_group()
 
 
 def gone(pid_files):
-    def ended(pid):
-        return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-
     pids = [int(path.read_text()) for path in pid_files]
-    return pids and wait_for(lambda: all(map(ended, pids)), "the processes to end", 20)
+    return pids and wait_for(lambda: all(map(has_ended, pids)), "the processes to end", 20)
 
 
 def test_two_torchrun_scripts_at_once_get_their_own_ports_and_their_words_unchanged():
