@@ -10,9 +10,18 @@ import pytest
 from seatrial.acceptance.survey.across import judge_across
 from seatrial.acceptance.survey.facts import collect
 from seatrial.acceptance.survey.findings import judge_hosts
-from tests.support import script, seatrial, stand_ins
+from tests.support import SEATRIAL, background, free_port, script, seatrial, stand_ins
 
 GIB = 1 << 30
+LATE_DNS = """
+import os, socket
+ask, refusals = socket.getaddrinfo, [socket.gaierror(socket.EAI_NONAME, "unknown")] * 3
+def late(host, port, *words, **options):
+    if host == "wren0.job" and refusals:
+        raise refusals.pop()
+    return ask("127.0.0.1" if port else "192.0.2.1", port, *words, **options)  # Only loopback is connected to.
+socket.getaddrinfo, socket.gethostname = late, lambda: "wren" + os.environ["PET_NODE_RANK"]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +111,15 @@ def test_nobody_is_named_where_the_evidence_points_both_ways(healthy):
         assert alarms(checks) == [("shared folder", "FAIL", named)]
     unknown = met | {"addresses": {"b": None}}
     assert alarms(judge_across({"a": unknown, "b": unknown, "c": met}, 1)) == [("names", "FAIL", ["b"])]
+
+
+def test_a_name_that_dns_learns_late_blames_no_pod():
+    job = {"PET_NNODES": "2", "PET_MASTER_ADDR": "wren0.job", "PET_MASTER_PORT": str(free_port())}
+    job["PYTHONPATH"] = str(script("site/sitecustomize.py", LATE_DNS).parent)
+    with background(*SEATRIAL, "doctor", log="log", env=job | {"PET_NODE_RANK": "1"}):
+        result = json.loads(seatrial("doctor", "--json", env=job | {"PET_NODE_RANK": "0"}, code=None).stdout)
+    checks = {check["name"]: check for check in result["checks"]}
+    assert (checks["hosts"]["detail"], checks["names"]["status"]) == ("all 2 answered", "PASS"), checks["names"]
 
 
 def test_nccl_settings_are_read_from_its_files_too_and_compared(healthy, monkeypatch):

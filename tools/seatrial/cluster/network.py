@@ -19,6 +19,13 @@ def resolve(host: str) -> str | None:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
+def await_name(host: str, seconds: float) -> None:
+    """A pod's name enters DNS only some time after that pod has started, and reaches each cache later still."""
+    deadline = time.monotonic() + seconds
+    while not resolve(host) and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
 

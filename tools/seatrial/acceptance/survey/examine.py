@@ -12,6 +12,7 @@ from seatrial.acceptance.survey import across, exchange, probe
 from seatrial.acceptance.survey.facts import Facts, collect
 from seatrial.acceptance.survey.findings import judge_hosts
 from seatrial.base.console import some, tell
+from seatrial.cluster.network import await_name
 from seatrial.cluster.ranks import master_port
 from seatrial.cluster.schedulers import Scheduler
 from seatrial.launch.attempt import Attempt
@@ -118,8 +119,10 @@ class Examination:
     def _among_peers(self, name: str, peers: Peers, marker: str) -> None:
         """A platform started the doctor on every node, and node 0 collects their facts."""
         timeout, where = self._timeout, f"{peers.master}:{peers.port}"
-        own = collect(marker, timeout, with_torch=self._with_torch) | exchange.look_up([peers.master, name])
+        own = collect(marker, timeout, with_torch=self._with_torch)
         if peers.node_rank:
+            await_name(peers.master, timeout)
+            own |= exchange.look_up([peers.master, name])
 
             def report(first_marker: str) -> Facts:
                 return own | {"host": name, "node": peers.node_rank, "sees_marker": Path(first_marker).exists()}
@@ -132,6 +135,8 @@ class Examination:
                 ]
             return
         reports = exchange.serve(peers.port, peers.nodes - 1, timeout, marker)
+        await_name(peers.master, _MEETING_SECONDS)
+        own |= exchange.look_up([peers.master, name])
         self.facts, self._port = (
             {name: own | {"clock_offset": 0.0}} | {each["host"]: each for each in reports},
             peers.port,
