@@ -11,13 +11,30 @@ from tests.cluster.labs import FASHION, install
 from tests.support import ROOT, background, free_port, result_of, run, serving
 
 
-def test_make_image_builds_every_case_and_two_containers_train_together(docker):
+@pytest.fixture(
+    params=[
+        pytest.param(("site_base", "2.13.0"), id="the-bases-torch"),
+        pytest.param(("docker", "2.14.1"), id="the-pinned-torch", marks=pytest.mark.release),
+    ]
+)
+def base(request):
+    """An engine's environment, and the torch that its images get. The pinned one is 6 GB, so it waits for a release."""
+    name, torch = request.param
+    return request.getfixturevalue(name), torch
+
+
+def test_make_image_builds_every_case_and_two_containers_train_together(base):
+    docker, torch = base
     tags = run(
         "make", "--silent", "image", "VARIANT=cpu", f"VENV={sys.prefix}", cwd=ROOT, env=docker, timeout=2000
     ).stdout.split()[-3:]
     assert tags == [f"seatrial-{case}:cpu" for case in ("ddp", "fsdp", "pipeline")]
-    layers = [run("docker", "inspect", "--format={{.RootFS.Layers}}", tag, env=docker).stdout.split() for tag in tags]
-    assert layers[0][:5] == layers[1][:5] == layers[2][:5]
+    below, ddp, fsdp, pipeline = (
+        run("docker", "inspect", "--format={{.RootFS.Layers}}", tag, env=docker).stdout.split()
+        for tag in (docker["BASE_IMAGE"], *tags)
+    )
+    shared = len(below) + 4
+    assert ddp[:shared] == fsdp[:shared] == pipeline[:shared]
 
     pod = [
         "docker",
@@ -46,10 +63,8 @@ def test_make_image_builds_every_case_and_two_containers_train_together(docker):
         assert "Verdict: PASS" in run(*pod, *train, env=docker).stdout
         assert second.wait(100) == 0 and "[RANK 1] Epoch 1" in Path("log").read_text()
     look = "test -f /fsdp/train.py && test ! -e /root/.cache/pip && test ! -e /opt/source/.venv && pip list"
-    assert (
-        "2.14.1"
-        in run("docker", "run", "--rm", "--network=none", "seatrial-fsdp:cpu", "sh", "-c", look, env=docker).stdout
-    )
+    listed = run("docker", "run", "--rm", "--network=none", "seatrial-fsdp:cpu", "sh", "-c", look, env=docker).stdout
+    assert torch in listed
 
     build = (
         "docker",
