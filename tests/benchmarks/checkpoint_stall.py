@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """How long training waits for a save: ours, and torch's synchronous one of the same state."""
 
+import gc
 import json
 import time
 
@@ -15,6 +16,16 @@ from seatrial.models.llama.parallel import sharded_llama
 from seatrial.models.llama.weights import initialise
 from seatrial.spec.preset import find_preset
 
+
+def timed(save, *arguments, **options):
+    # A full collection takes longer than the stall. Left to chance, one save's garbage is charged to the next.
+    gc.collect()
+    torch.distributed.barrier()
+    began = time.perf_counter()
+    save(*arguments, **options)
+    return time.perf_counter() - began
+
+
 rank = seatrial.setup_torch("cpu")
 model = sharded_llama(find_preset("small").model, Layout(shards=2))
 initialise(model, 0, seatrial.world().device)
@@ -22,11 +33,10 @@ optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 checkpointer, seconds = seatrial.Checkpointer("ours", model, optimizer, keep=1), {}
 for step in (1, 2):  # The second is reported, as in a long run.
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    began = time.perf_counter()
-    dcp.save(state, checkpoint_id="synchronous")
-    middle = time.perf_counter()
-    checkpointer.save(step)
-    seconds = {"synchronous": middle - began, "ours": time.perf_counter() - middle}
+    seconds = {
+        "synchronous": timed(dcp.save, state, checkpoint_id="synchronous"),
+        "ours": timed(checkpointer.save, step),
+    }
     checkpointer.wait()
 if rank == 0:
     print(json.dumps(seconds))
