@@ -69,6 +69,15 @@ class Job:
         assert text in self.output
         return self
 
+    def while_running(self, condition, what, pause=0.5):
+        """`wait_for`, which gives up at once, and shows the output, if a rank has ended."""
+
+        def holds():
+            assert all(process.is_alive() for process in self.processes), self.output[-6000:]
+            return condition()
+
+        return wait_for(holds, what, pause=pause)
+
     def signal(self, number, rank=0):
         os.kill(self.processes[rank].pid, number)
         return self

@@ -6,6 +6,7 @@ import contextlib
 import http.server
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ DDP, FSDP, PIPELINE = CASES / "ddp/ddp.py", CASES / "FSDP/train.py", CASES / "pi
 SEATRIAL = [sys.executable, "-m", "seatrial"]
 NOWHERE = "http://localhost:9"
 LIMIT = 200
+_PORTS = iter(random.Random().sample(range(12000, 29000), 17000))
 
 
 def run(*words, env=None, code=0, timeout=LIMIT, **options):
@@ -89,8 +91,12 @@ def wait_for(condition, what="the condition", seconds=LIMIT, pause=0.05):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
+    """Free on every address, never given twice, and below those that the kernel may hand to others meanwhile."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.socket() as holder:
+            holder.bind(("", port))
+            return port
+    raise AssertionError("no port is left")
 
 
 def result_of(folder):

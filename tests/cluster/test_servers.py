@@ -57,11 +57,13 @@ def test_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query():
             def answer(query):
                 return json.loads(get(f"http://127.0.0.1:{theirs}/api/v1/query", query=query))["data"]["result"]
 
-            (straggler,) = wait_for(lambda: answer('ALERTS{alertname="SeatrialStraggler"}'), "the alert", pause=0.5)
+            (straggler,) = job.while_running(lambda: answer('ALERTS{alertname="SeatrialStraggler"}'), "the alert")
             assert straggler["metric"]["rank"] == "1"
             assert [query for query in queries if not answer(query)] == []
-    finally:
         job.signal(15).finish(143)
+    finally:
+        for process in job.processes:
+            process.kill()
 
 
 def test_an_mlflow_outage_mid_run_costs_a_warning_and_no_data():
@@ -87,7 +89,7 @@ def test_an_mlflow_outage_mid_run_costs_a_warning_and_no_data():
     with background(*server, log="log", env=env):
         wait_for(lambda: get(f"{url}/health"), "the server", pause=0.5)
         job = Job(2, *SLOW_LLAMA, "--use_mlflow", f"--tracking_uri={url}", "--output_dir=out", "--timeout=30")
-        wait_for(logged_steps, "the first metrics", pause=0.5)
+        job.while_running(logged_steps, "the first metrics")
     try:
         job.await_output("cannot log to mlflow")
         during = len(rows_of("out")) + 5
