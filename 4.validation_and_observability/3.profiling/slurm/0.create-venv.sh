@@ -41,6 +41,7 @@ packages=(
   huggingface-hub==2.8.0
   pyarrow==25.0.1
   tokenizers==0.23.3
+  transformers==5.20.2
 )
 # A site's torch is built against the site's numpy.
 [[ $flavour == system ]] || packages+=(numpy==2.2.6)
