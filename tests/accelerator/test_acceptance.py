@@ -42,7 +42,7 @@ if name == "wren1" and "seatrial.probes.agent" in sys.orig_argv[:3]:
 @pytest.mark.timeout(500)
 def test_every_check_runs_on_two_devices_with_tf32_forced_on():
     env = with_devices(2, SIM_MEMORY=SMALL, TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1) | with_nvml([{}, {}])
-    only = "--only=patterns,copies,inside,collectives,fabric,compute,placement,ddp,fsdp,tp,bf16,training,pipeline"
+    only = "--only=patterns,copies,inside,collectives,fabric,compute,placement,ddp,fsdp,tp,cp,ep,bf16,training,pipeline"
     done = seatrial("test", "-n2", "--json", f"{only},checkpoint,health", "--output_dir=out", env=env, timeout=450)
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     for name in (*only[7:].replace("fabric,", "").split(","), "checkpoint", "gpu under load"):

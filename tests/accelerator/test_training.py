@@ -44,9 +44,10 @@ def simulated(size, *words, before="", env=None, devices=None):
         "--offload_activations=1 --cpu_offload=1 --tie_embeddings=1",
         "--tp=2 --offload_activations=1",
         "--tp=2 --sequence_parallel --offload_activations=1 --activation_checkpointing=1 --cpu_offload=1",
+        "--model=moe_debug --ep=2 --cp=2 --activation_checkpointing=selective --offload_activations=1",
     ],
 )
-def test_offloading_and_tensor_parallelism_equal_one_process_on_the_cpu(flags):
+def test_offloading_and_every_parallelism_equal_one_process_on_the_cpu(flags):
     before = RECORD_GRADIENTS + ON_THE_HOST + NO_GROUPED_FP32_ATTENTION
     words = (FSDP, "--output_dir=out", "--bf16=0", "--max_steps=3", *TINY, *flags.split())
     simulated(2, *words, before=before).finish()
@@ -67,6 +68,47 @@ def test_a_bf16_run_resumes_exactly_and_a_save_waits_once_for_its_own_device():
     waits = [line.split() for line in Path("waits").read_text().splitlines()]
     assert {(rank, device) for rank, device, _ in waits} == {("0", "0"), ("1", "1")}
     assert not {"_copy_of_state", "_publish"} & {place for _, _, place in waits}
+
+
+COUNT_BLOCKING = """
+import os, torch, torch.distributed as dist
+from seatrial.training.lifecycle import Lifecycle
+def note(text):
+    with open(os.environ["SIM_WAITS"], "a") as log:
+        log.write(f"{os.environ['RANK']} 0 {text}\\n")
+def watched(name, collective):
+    def call(*arguments, **options):
+        on_device = any(torch.is_tensor(each) and not each.is_cpu for each in (*arguments, *options.values()))
+        if not (on_device or options.get("async_op")):
+            note(name)
+        return collective(*arguments, **options)
+    return call
+for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "broadcast_object_list", "barrier"):
+    setattr(dist, name, watched(name, getattr(dist, name)))
+begin = Lifecycle.begin_step
+Lifecycle.begin_step = lambda self, step: (note(f"step-{step}"), begin(self, step))
+"""
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("--cp=2", []), ("--model=moe_debug --ep=2", ["_visit_experts"] * 2)])
+def test_a_step_that_is_not_logged_waits_for_neither_the_device_nor_the_other_ranks(flags, expected):
+    """Only a router's choices must come to the host, once a layer."""
+    words = (FSDP, *TINY, "--logging_freq=3", "--max_steps=6", "--epochs=9", "--global_batch_size=4", *flags.split())
+    simulated(2, *words, before=COUNT_BLOCKING, env=lambda rank: {"SIM_WAITS": f"waits-{rank}"}).finish()
+    for rank in range(2):
+        steps = " ".join(line.split()[2] for line in Path(f"waits-{rank}").read_text().splitlines()).split("step-")
+        waits = {int(step.split()[0]): step.split()[1:] for step in steps[1:]}
+        assert [waits[step] for step in (2, 4, 5)] == [expected] * 3
+        assert {"all_gather", "synchronize"} <= set(waits[3])
+
+
+def test_a_preset_adapts_to_the_devices_memory_and_trains_where_it_cannot_be_compiled():
+    words = (FSDP, "--output_dir=out", "--activation_checkpointing=auto", "--compile=auto", "--max_steps=1")
+    output = simulated(1, *words, "--train_batch_size=8", env={"SIM_MEMORY": 11 << 20}).finish()
+    result = result_of("out")
+    assert (result["config"]["activation_checkpointing"], result["config"]["compile"]) == (True, False)
+    assert result["by_name"]["compile"]["status"] == result["by_name"]["memory"]["status"] == "WARN"
+    assert "Global batch: 8 = 1 ranks x 1 x 8 accumulated" in output
 
 
 def test_the_pipeline_equals_the_unsplit_model_where_the_image_turns_tf32_on():

@@ -50,6 +50,8 @@ def test_a_corrupt_rank_is_named_by_every_check_of_values():
         "ddp",
         "fsdp",
         "tp",
+        "cp",
+        "ep",
         "bf16",
         "pipeline",
         "checkpoint",

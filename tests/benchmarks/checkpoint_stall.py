@@ -12,8 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import seatrial
 from seatrial.distributed.layout import Layout
-from seatrial.models.llama.parallel import sharded_llama
-from seatrial.models.llama.weights import initialise
+from seatrial.models.build import initialise, sharded_model
 from seatrial.spec.preset import find_preset
 
 
@@ -27,7 +26,7 @@ def timed(save, *arguments, **options):
 
 
 rank = seatrial.setup_torch("cpu")
-model = sharded_llama(find_preset("small").model, Layout(shards=2))
+model = sharded_model(find_preset("small").model, Layout(shards=2))
 initialise(model, 0, seatrial.world().device)
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 checkpointer, seconds = seatrial.Checkpointer("ours", model, optimizer, keep=1), {}

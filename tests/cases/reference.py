@@ -3,6 +3,7 @@
 """One plain process: no sharding, torch's own loss, clipping and AdamW."""
 
 import argparse
+import re
 from pathlib import Path
 
 import pytest
@@ -12,37 +13,51 @@ from seatrial.data.text import open_batches
 from seatrial.data.token_file import Draw
 from seatrial.data.tokenizer import Tokenizer
 from seatrial.distributed.device import CPU
-from seatrial.models.llama.weights import plain_llama
-from seatrial.spec.preset import Shape
+from seatrial.models import matmul
+from seatrial.models.build import plain_model
 from tests.support import result_of, rows_of
 
 RECORD_GRADIENTS = """
 import os, torch
 from seatrial.training import optimizer
 from seatrial.models import parity
-make, update = optimizer.Updater.__init__, optimizer.Updater.update
+make = optimizer.Updater.__init__
 def remember(self, model, *rest, **options):
     self.model = model
+    torch.save(model.shape, f"shape-{os.environ['RANK']}.pt")
     make(self, model, *rest, **options)
-def record(self, step, norm):
-    torch.save(parity.gradients_of(self.model), f"gradients-{step}-{os.environ['RANK']}.pt")
-    return update(self, step, norm)
-optimizer.Updater.__init__, optimizer.Updater.update = remember, record
+def recording(update):
+    def record(self, step, value):
+        torch.save(parity.gradients_of(self.model), f"gradients-{step}-{os.environ['RANK']}.pt")
+        return update(self, step, value)
+    return record
+optimizer.Updater.__init__ = remember
+optimizer.Updater.update, optimizer.Updater.step = map(recording, (optimizer.Updater.update, optimizer.Updater.step))
 """
+
+
+def balancing_loss(router_logits, top_k):
+    """Equation 4 of the Switch Transformer, for each layer and sequence."""
+    terms = []
+    for odds in (sequence.softmax(-1) for layer in router_logits for sequence in layer):
+        shares = torch.bincount(odds.topk(top_k).indices.flatten(), minlength=odds.shape[1]) / len(odds)
+        terms.append(odds.shape[1] * shares @ odds.mean(0))
+    return torch.stack(terms).mean()
 
 
 def assert_equal_to_plain(folder, steps, device=CPU):
     """Compares the last `steps` rows, and the gradients that RECORD_GRADIENTS left."""
-    args = argparse.Namespace(**result_of(folder)["config"])
-    model = plain_llama(
-        Shape(**{name: getattr(args, name) for name in Shape.__struct_fields__ if name in args}), args.seed, device
-    )
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
+    args, shape = argparse.Namespace(**result_of(folder)["config"]), torch.load("shape-0.pt", weights_only=False)
+    model, router_logits = plain_model(shape, args.seed, device), []
+    for name, module in model.named_modules():
+        if type(module) is matmul.Linear:
             module.__class__ = torch.nn.Linear
+        if shape.experts and name.endswith("mlp.gate"):
+            module.register_forward_hook(lambda _module, _inputs, logits: router_logits.append(logits))
+    # By name, and so not as the optimizer under test tells them apart.
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": decay}
-        for dim, decay in ((2, args.weight_decay), (1, 0))
+        {"params": [each], "weight_decay": 0 if re.search(r"norm|ln_|bias", name) else args.weight_decay}
+        for name, each in model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=(args.beta1, args.beta2))
     batches = open_batches(
@@ -53,6 +68,9 @@ def assert_equal_to_plain(folder, steps, device=CPU):
     for step, row in enumerate(rows, 1):
         batch = batches.next().to(device)
         loss = torch.nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        if router_logits:
+            loss = loss + args.router_aux_loss_coef * balancing_loss(router_logits, args.num_experts_per_tok)
+            router_logits.clear()
         loss.backward()
         recorded = {
             name: value for path in Path().glob(f"gradients-{step}-*.pt") for name, value in torch.load(path).items()

@@ -37,6 +37,7 @@ def checkpoints(folder):
         (2, "--tp=2", "1 x shards 1 x tp 2"),
         (2, "--tp=2 --tie_embeddings=1 --sequence_parallel", "1 x shards 1 x tp 2, sequence parallel"),
         (4, "--tp=2 --sequence_parallel --activation_checkpointing=1", "1 x shards 2 x tp 2, sequence parallel"),
+        (4, "--cp=4 --activation_checkpointing=selective", "1 x shards 4 x tp 1, cp 4"),
     ],
 )
 def test_losses_norms_and_gradients_equal_one_process(size, flags, mesh):
@@ -201,7 +202,9 @@ def test_plans_and_refusals_come_before_any_work():
     )
     for flags, message in {
         "--model=llama3_1_70b --num_layers=4000": "needs at least",
-        "--model_type=gpt_neox": "llama_v2",
+        "--model=moe_debug --tp=2": "mixtral runs as seatrial's Mixtral, without --tp. It has: FSDP, --ep, --cp.",
+        "--ep=2": "without --ep",
+        "--fp8=1": "has no float8 products",
         "--model=lama2_7b": "Did you mean llama2_7b?",
         "--vocab_size=100": "256 tokens, more than --vocab_size 100",
         "--tp=2": "These would work: --tp 1",
@@ -245,9 +248,17 @@ def test_a_users_model_is_sharded_and_checkpointed_with_the_right_gradients():
 
 
 @pytest.mark.release
-def test_compiled_blocks_compute_the_same():
-    fsdp(2, "out", *TWELVE, "--compile", "--activation_checkpointing=1", before=RECORD_GRADIENTS).finish()
-    assert_equal_to_plain("out", steps=12)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--activation_checkpointing=1",
+        "--activation_checkpointing=selective --cp=2",
+        "--activation_checkpointing=selective --model=moe_debug --ep=2",
+    ],
+)
+def test_compiled_blocks_compute_the_same(flags):
+    fsdp(2, "out", *TWELVE, "--max_steps=4", "--compile", *flags.split(), before=RECORD_GRADIENTS).finish()
+    assert_equal_to_plain("out", steps=4)
 
 
 def test_bf16_stays_near_fp32_and_warns_where_it_is_emulated():

@@ -104,7 +104,7 @@ def test_mlflows_default_store_gets_parameters_metrics_and_the_model_and_a_resum
     assert "[1, 10]" in Job(1, loaded).finish()
 
 
-def test_a_file_store_and_offline_wandb_work_and_keep_no_token():
+def test_a_file_store_offline_wandb_and_tensorboard_work_and_keep_no_token():
     env = {"HF_TOKEN": "hf_madeup0123", "WANDB_API_KEY": "k" * 40, "HOME": Path.cwd()}
     Job(
         1,
@@ -113,16 +113,41 @@ def test_a_file_store_and_offline_wandb_work_and_keep_no_token():
         "--use_mlflow",
         "--tracking_uri=file:./mlruns",
         "--use_wandb",
+        "--tensorboard_dir=out/board",
+        "--peak_tflops_per_gpu=2",
         "--export_to=hf_madeup0123",
         env=env,
     ).finish()
-    assert [result_of("out")["by_name"][name]["status"] for name in ("mlflow", "wandb")] == ["PASS", "PASS"]
+    assert [result_of("out")["by_name"][name]["status"] for name in ("mlflow", "wandb", "tensorboard")] == ["PASS"] * 3
+    assert result_of("out")["summary"]["mfu_basis"].startswith("stated peak of 2 TFLOP/s")
     assert (
         len(next(Path("mlruns").rglob("metrics/loss")).read_text().splitlines()) == 3 and not Path("mlflow.db").exists()
     )
     assert b"grad_norm" in next(Path("out").rglob("*.wandb")).read_bytes()
     for path in (path for folder in ("out", "mlruns") for path in Path(folder).rglob("*") if path.is_file()):
         assert b"hf_madeup0123" not in path.read_bytes() and b"k" * 40 not in path.read_bytes(), path
+
+
+def test_tensorboard_shows_each_step_of_a_resumed_run_once():
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    source = """
+    import sys, torch, seatrial
+    with seatrial.start_run("out", tensorboard_dir="board") as run:
+        run.track(nothing=torch.nn.Linear(1, 1))
+        for step in run.steps(5, save_every=2):
+            run.log(loss=step + float(sys.argv[1]))
+            if step == 3 and sys.argv[1] == "0.5":
+                break
+    """
+    for offset in (0.5, 0):
+        Job(1, source, offset).finish()
+    (folder,) = Path("board").iterdir()
+    events = EventAccumulator(str(folder)).Reload().Tensors("loss")
+    shown = [(event.step, event.tensor_proto.float_val[0]) for event in events]
+    assert (
+        shown == [(row["step"], row["loss"]) for row in rows_of("out")] == [(1, 1.5), (2, 2.5), (3, 3), (4, 4), (5, 5)]
+    )
 
 
 def test_a_tracker_that_is_down_costs_one_warning():

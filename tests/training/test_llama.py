@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from seatrial.kit.llama.trend import LossTrend
+from seatrial.models import loss as chunked
 from seatrial.models import matmul
-from seatrial.models.llama import loss as chunked
-from seatrial.models.llama.weights import empty_llama
+from seatrial.models.build import empty_model
 from seatrial.spec.preset import find_preset, preset_files
 from seatrial.training.optimizer import DECAY_STYLES, Schedule
 from tests.ranks import Job
@@ -27,13 +27,13 @@ PUBLISHED = {
     "llama2_13b": 13_015_864_320,
     "llama2_70b": 68_976_648_192,
     "mathstral_7b": 7_248_023_552,
+    "mixtral_8x7b": 46_702_792_704,
 }
 SAME_LOGITS = """
 import sys, torch, transformers
-from seatrial.models.llama import pretrained
-from seatrial.models.llama import weights
+from seatrial.models import build, pretrained
 for source in sys.argv[1:]:
-    ours = weights.empty_llama(pretrained.read_shape(source)).to_empty(device="cpu")
+    ours = build.empty_model(pretrained.read_shape(source)).to_empty(device="cpu")
     pretrained.load_pretrained(ours, pretrained.weight_files(source))
     load = transformers.AutoModelForCausalLM.from_pretrained
     theirs, report = load(source, dtype=torch.float32, output_loading_info=True)
@@ -51,7 +51,7 @@ def errors_in(output):
 
 def test_parameter_counts():
     counts = {
-        name: sum(each.numel() for each in empty_llama(find_preset(name).model).parameters()) for name in preset_files()
+        name: sum(each.numel() for each in empty_model(find_preset(name).model).parameters()) for name in preset_files()
     }
     assert (
         counts == {name: find_preset(name).model.parameters for name in counts} and PUBLISHED.items() <= counts.items()
@@ -97,12 +97,13 @@ def test_the_onednn_layer_equals_torchs(monkeypatch, outputs):
 
 def test_exported_models_load_in_transformers_and_back_into_any_layout():
     flags = ("--device=cpu", "--bf16=0", "--max_steps=12", "--max_context_width=32", "--lr=1e-2")
-    in_pieces = "from seatrial.training.llama import pretrained; pretrained._FILE_BYTES = 400_000"
+    in_pieces = "from seatrial.models import stored; stored._FILE_BYTES = 400_000"
     Job(2, FSDP, *flags, "--export_to=v3", "--tie_embeddings=1", "--tp=2", "--output_dir=first").finish()
     Job(1, FSDP, *flags, "--export_to=mistral", "--model=debug", "--model_type=mistral", before=in_pieces).finish()
     assert len(os.listdir("mistral")) > 3
-    errors = errors_in(Job(1, SAME_LOGITS, "v3", "mistral").finish())
-    assert len(errors) == 2 and max(errors) < 1e-5
+    Job(2, FSDP, *flags, "--max_steps=3", "--export_to=moe", "--model=moe_debug", "--ep=2", before=in_pieces).finish()
+    errors = errors_in(Job(1, SAME_LOGITS, "v3", "mistral", "moe").finish())
+    assert len(errors) == 3 and max(errors) < 1e-5
     for size, name in ((1, "one"), (2, "two")):
         Job(
             size, FSDP, *flags[:-1], "--max_steps=2", "--global_batch_size=8", "--init_from=v3", f"--output_dir={name}"
@@ -151,7 +152,7 @@ def test_files_that_an_offline_export_cannot_look_for_are_named():
     script(cached / "refs/main", "0" * 40)
     script(cached / "snapshots" / ("0" * 40) / "config.json", "{}")
     code = (
-        "from seatrial.data.tokenizer import Tokenizer; from seatrial.models.llama.origin import find_origin;"
+        "from seatrial.data.tokenizer import Tokenizer; from seatrial.models.origin import find_origin;"
         "found = find_origin('a/b', Tokenizer('bytes')); print(*found.files, '/', *found.out_of_reach)"
     )
     done = run(sys.executable, "-c", code, env={"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": 1})

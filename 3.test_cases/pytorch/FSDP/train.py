@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Train a Llama with FSDP2, hybrid sharding and tensor parallelism, and end in a verdict."""
+"""Train a language model with FSDP2 and tensor, context and expert parallelism, and end in a verdict."""
 
 import argparse
 
@@ -20,7 +20,7 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape) -> No
     start = llama.resume_or_initialise(run, args, model)
 
     # The data
-    text = llama.Text(run, args, start.global_batch, ranks_per_replica=args.tp)
+    text = llama.Text(run, args, start.global_batch, start.ranks_per_replica)
     run.track(data=text)
 
     # The steps
@@ -36,16 +36,16 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape) -> No
                 loss = run.faults.tamper(model(tokens[:, :-1], tokens[:, 1:])) / start.accumulation
             loss.backward()
             own_loss += loss.detach()
-        mean_loss, grad_norm = updater.measure(step, own_loss)  # A NaN stops all ranks here, before the update.
-        lr = updater.update(step, grad_norm)
-        trend.add(mean_loss)
+        update = updater.step(step, own_loss)
+        run.expect_finite("the gradient", update.grad_norm)  # Like the loss, it is read when a step is logged or saved.
+        trend.add(update.loss)
 
         validation = text.validate(model)
-        labels = {"grad_norm": grad_norm, "lr": lr} | validation
-        llama.log_step(run, shape, batch, own_loss, labels, shared_by=args.tp, force=bool(validation))
+        labels = {"grad_norm": update.grad_norm, "lr": update.lr} | validation
+        llama.log_step(run, shape, batch, own_loss, labels, shared_by=start.ranks_per_replica, force=bool(validation))
 
     # The verdict
-    for check in trend.checks(shape.vocab_size, pretrained=start.pretrained):
+    for check in trend.checks(shape.vocab_size, pretrained=start.pretrained, at_chance=start.at_chance):
         run.check(check)
     run.check(seatrial.Check("finite", "PASS", f"every loss and gradient norm of {run.step} steps"))
     if args.export_to:

@@ -48,7 +48,7 @@ class Fleet:
     @property
     def whole_seconds(self) -> float:
         """After the load: joining, and the checks of fixed size."""
-        return 3 * self.join_all + (8.0 if self.on_cpu else 40.0)
+        return 3 * self.join_all + (9.0 if self.on_cpu else 60.0)
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,21 @@
 # SPDX-License-Identifier: MIT-0
 """Local text, as a stream of pieces. None ends a document. No file is ever read whole."""
 
+import itertools
 import json
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError, import_extra
 from seatrial.base.text import COMPRESSED, read_lines
 
 Pieces = Iterator[str | None]
+Render = Callable[[dict[str, Any], str], str]
+"""The text of a row with `messages`, given its place for errors."""
+
 _PIECE_CHARACTERS = 1 << 16
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _KINDS = (".txt", ".text", ".md", ".rst", ".parquet", *_JSON_LINES)
@@ -52,10 +57,18 @@ def passed_over(files: list[Path]) -> str | None:
     return f"not read, since they are not files of text, JSON Lines or Parquet: {some(others)}" if others else None
 
 
-def file_pieces(files: list[Path]) -> Pieces:
-    for path in filter(_is_data, files) if len(files) > 1 else files:
-        reader = _parquet if _kind(path) == ".parquet" else _json_lines if _kind(path) in _JSON_LINES else _text
-        yield from reader(path)
+def has_chats(files: list[Path]) -> bool:
+    """By the first row of each file."""
+    tables = (path for path in _to_read(files) if _kind(path) in _JSON_LINES)
+    return any(_is_chat(row) for path in tables for _, _, row in itertools.islice(_rows(path), 1))
+
+
+def file_pieces(files: list[Path], render: Render | None = None) -> Pieces:
+    for path in _to_read(files):
+        if _kind(path) in _JSON_LINES:
+            yield from _json_lines(path, render)
+        else:
+            yield from (_parquet if _kind(path) == ".parquet" else _text)(path)
 
 
 def text_column(names: list[str], place: str) -> str:
@@ -71,6 +84,14 @@ def document(value: object, place: str) -> Pieces:
         kind = "a number" if type(value) in (int, float) else type(value).__name__
         raise UsageError(f'{place}: "text" must be a string, and is {kind}')
     yield from (value, None)
+
+
+def _to_read(files: list[Path]) -> list[Path]:
+    return list(filter(_is_data, files)) if len(files) > 1 else files
+
+
+def _is_chat(row: dict[str, Any]) -> bool:
+    return "messages" in row and "text" not in (name.strip().lower() for name in row)
 
 
 def _kind(path: Path) -> str:
@@ -93,7 +114,28 @@ def _text(path: Path) -> Pieces:
     yield from ("".join(lines), None)
 
 
-def _json_lines(path: Path) -> Pieces:
+def _json_lines(path: Path, render: Render | None) -> Pieces:
+    for place, line, row in _rows(path):
+        if not _is_chat(row):
+            yield from document(row[text_column(list(row), place)], place)
+        elif render:
+            yield from (render(_with_whole_numbers(line, place), place), None)
+        else:
+            raise UsageError(
+                f'{place}: this is a chat, and the file began with "text". Give chats a file of their own.'
+            )
+
+
+def _with_whole_numbers(line: str, place: str) -> Any:
+    """A template prints a tool's arguments, in which 3 is not 3.0."""
+    try:
+        return json.loads(line)
+    except ValueError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def _rows(path: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each one's place, line and object."""
     for number, line in read_lines(path):
         if not line.strip():
             continue
@@ -106,7 +148,7 @@ def _json_lines(path: Path) -> Pieces:
             raise UsageError(f"{place}: not one JSON object on one line: {error.msg}") from None
         if not isinstance(row, dict):
             raise UsageError(f'{place}: expected an object such as {{"text": "..."}}')
-        yield from document(row[text_column(list(row), place)], place)
+        yield place, line, row
 
 
 def _parquet(path: Path) -> Pieces:

@@ -70,8 +70,8 @@ class StreamBatches:
     """
 
     def __init__(self, stream: Any, name: str, tokenizer: Tokenizer, draw: Draw) -> None:
-        self.passes = 0
-        """Whole passes of the rank that has made most, up to the latest batch."""
+        self._passes = torch.tensor(0)
+        self._comparing: dist.Work | None = None
         self._name, self._tokenizer, self._draw = name, tokenizer, draw
         # A place that release 0.1.0 saved lacks `by_files`, and holds only for its own way to split.
         self._part: Callable[[], Any] = lambda: _part_of(
@@ -86,6 +86,13 @@ class StreamBatches:
         self._blocks: Iterator[Block] | None = None
         self._coming: Future[Block] | None = None
 
+    @property
+    def passes(self) -> int:
+        """Whole passes of the rank that has made most, up to the latest batch."""
+        if self._comparing:
+            self._comparing.wait()
+        return int(self._passes)
+
     def next(self) -> torch.Tensor:
         needed, parts = self._draw.share * (self._draw.context + 1), []
         while needed:
@@ -95,10 +102,9 @@ class StreamBatches:
                 self._coming = self._reader.submit(self._fetch)
             parts.append(self._tokens[self._offset : self._offset + needed])
             self._offset, needed = self._offset + len(parts[-1]), needed - len(parts[-1])
-        passes = torch.tensor(self._place["passes"])
+        self._passes = torch.tensor(max(self.passes, self._place["passes"]))
         if dist.is_initialized():
-            dist.all_reduce(passes, dist.ReduceOp.MAX, cpu_group())
-        self.passes = int(passes)
+            self._comparing = dist.all_reduce(self._passes, dist.ReduceOp.MAX, cpu_group(), async_op=True)
         return torch.from_numpy(np.concatenate(parts).astype(np.int64)).view(self._draw.share, -1)
 
     def validation(self, batches: int, size: int) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ from seatrial.base.console import say, tell
 from seatrial.base.files import exclusive
 from seatrial.base.text import COMPRESSED
 from seatrial.data import corpus, hub, token_file
+from seatrial.data.chat import ChatTemplate
 from seatrial.data.stream import StreamBatches, open_stream, open_stream_together, stream_pieces
 from seatrial.data.token_file import TOKEN_BYTES, Draw, FileBatches
 from seatrial.data.tokenizer import Tokenizer
@@ -93,5 +94,6 @@ def _local_tokens(name: str, tokenizer: Tokenizer) -> BinaryIO:
     known = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
     # Release 0.1.0 passed over these in a folder, so the tokens that it cached lack them.
     unpacked = [file.name for file in files if file.suffix.lower() in COMPRESSED and file.suffix.lower() != ".gz"]
-    path = token_file.cache_path(tokenizer, known, *unpacked)
-    return token_file.cached_tokens(path, corpus.file_pieces(files), tokenizer)
+    template = ChatTemplate(tokenizer) if corpus.has_chats(files) else None
+    path = token_file.cache_path(tokenizer, known, *unpacked, *([template.fingerprint] if template else []))
+    return token_file.cached_tokens(path, corpus.file_pieces(files, template.render if template else None), tokenizer)

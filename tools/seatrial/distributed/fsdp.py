@@ -3,21 +3,23 @@
 """FSDP2, with hybrid sharding and tensor parallelism, on any device."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
-from torch.utils.checkpoint import checkpoint
 
 from seatrial.base.errors import UsageError
 from seatrial.distributed.device import CPU
-from seatrial.distributed.layout import Layout, choose_layout
+from seatrial.distributed.layout import choose_layout
+from seatrial.distributed.meshes import dense_mesh
+from seatrial.distributed.recompute import recompute
 from seatrial.distributed.runtime import setup_torch, world
+from seatrial.spec.preset import Recompute
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +33,7 @@ def wrap_model_for_fsdp(
     tp_plan: dict[str, ParallelStyle] | None = None,
     blocks: Iterable[nn.Module] | None = None,
     bf16: bool = False,
-    activation_checkpointing: bool = False,
+    activation_checkpointing: Recompute = False,
     cpu_offload: bool = False,
     compile_blocks: bool = False,
 ) -> Model:
@@ -45,19 +47,12 @@ def wrap_model_for_fsdp(
     layout = choose_layout(here.size, here.local_size, strategy=sharding_strategy, shard_size=shard_size, tp=tp)
     if tp > 1 and not tp_plan:
         raise UsageError(f"tp={tp} needs a tp_plan that says how each layer is split")
-    mesh = build_mesh(layout, here.device.type)
+    mesh = dense_mesh(layout)
     if tp > 1:
         parallelize_module(model, mesh["tp"], tp_plan)
-    shard = functools.partial(
-        fully_shard,
-        mesh=mesh["replicas", "shards"] if layout.replicas > 1 else mesh["shards"],
-        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy(),
-        offload_policy=CPUOffloadPolicy() if cpu_offload and here.device != CPU else OffloadPolicy(),
-    )
-    for block in list(_listed_modules(model) if blocks is None else blocks):
-        # Replacing `forward`, unlike wrapping the module, leaves the parameters' names alone.
-        if activation_checkpointing:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    shard = sharder(mesh, bf16=bf16, cpu_offload=cpu_offload)
+    for block in list(listed_modules(model) if blocks is None else blocks):
+        recompute(block, activation_checkpointing)
         if compile_blocks:
             block.forward = torch.compile(block.forward)
         shard(block)
@@ -65,11 +60,13 @@ def wrap_model_for_fsdp(
     return model
 
 
-@functools.cache
-def build_mesh(layout: Layout, device_type: str) -> DeviceMesh:
-    """Tensor parallelism is innermost, so that its traffic stays inside a host."""
-    return init_device_mesh(
-        device_type, (layout.replicas, layout.shards, layout.tp), mesh_dim_names=("replicas", "shards", "tp")
+def sharder(mesh: DeviceMesh, *, bf16: bool, cpu_offload: bool) -> Callable[..., Any]:
+    """`fully_shard` over the replicas and shards of `mesh`."""
+    return functools.partial(
+        fully_shard,
+        mesh=mesh["replicas", "shards"] if mesh.shape[0] > 1 else mesh["shards"],
+        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy(),
+        offload_policy=CPUOffloadPolicy() if cpu_offload and world().device != CPU else OffloadPolicy(),
     )
 
 
@@ -85,9 +82,9 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined, no-any-return]
 
 
-def _listed_modules(module: nn.Module) -> Iterator[nn.Module]:
+def listed_modules(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from [child] if any(True for _ in child.parameters()) else []
         else:
-            yield from _listed_modules(child)
+            yield from listed_modules(child)

@@ -1,7 +1,9 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""How the ranks are shared out among replicas, shards and tensor parallelism. Pure."""
+"""How the ranks are shared out among replicas, shards, and tensor, context and expert parallelism. Pure."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from seatrial.base.console import some
@@ -12,19 +14,31 @@ STRATEGIES = ("full", "hybrid")
 
 @dataclass(frozen=True)
 class Layout:
+    """Replicas x shards x tp are all the ranks. Those of `cp` and `ep` hold shards too."""
+
     replicas: int = 1
     shards: int = 1
     tp: int = 1
     sequence_parallel: bool = False
+    cp: int = 1
+    ep: int = 1
 
     @property
     def data_parallel(self) -> int:
-        return self.replicas * self.shards
+        """The ranks, or groups of them, that get different samples."""
+        return self.replicas * self.shards // self.cp
+
+    @property
+    def entangled(self) -> int:
+        """Each so many neighbouring ranks exchange activations, so a wrong number on one shows on all."""
+        return math.lcm(self.tp * self.cp, self.ep)
 
     def __str__(self) -> str:
         return (
             f"replicas {self.replicas} x shards {self.shards} x tp {self.tp}"
             + ", sequence parallel" * self.sequence_parallel
+            + f", cp {self.cp}" * (self.cp > 1)
+            + f", ep {self.ep}" * (self.ep > 1)
         )
 
 
@@ -41,38 +55,48 @@ def choose_layout(
     shard_size: int | None = None,
     tp: int = 1,
     sequence_parallel: bool = False,
-    split_by_tp: dict[str, int] | None = None,
+    cp: int = 1,
+    ep: int = 1,
+    split_by_tp: Mapping[str, int] | None = None,
+    split_by_cp: Mapping[str, int] | None = None,
+    split_by_ep: Mapping[str, int] | None = None,
 ) -> Layout:
-    """`split_by_tp` are the model's sizes, by name, that tensor parallelism must divide."""
+    """Each `split_by` has the model's sizes, by name, that this parallelism must divide."""
     if strategy not in STRATEGIES:
         raise unknown("sharding strategy", strategy, STRATEGIES)
-    sizes = {"ranks": world_size} | (split_by_tp or {})
-    working = [degree for degree in divisors(world_size) if all(size % degree == 0 for size in sizes.values())]
-    if tp not in working:
-        having = some(f"{size} {name}" for name, size in sizes.items())
-        options = some((f"--tp {degree} with {world_size // degree} data-parallel ranks" for degree in working), 12)
-        raise UsageError(f"--tp {tp} must divide all of: {having}. These would work: {options}.")
+    _require_divides("tp", tp, "ranks", world_size, split_by_tp)
     if sequence_parallel and tp == 1:
         raise UsageError(
             "--sequence_parallel splits the context among tensor-parallel ranks, so it needs --tp 2 or more"
         )
-    data_parallel = world_size // tp
-    if strategy == "full":
-        if shard_size not in (None, data_parallel):
-            raise UsageError(
-                f"--sharding_strategy full shards over all {data_parallel} ranks. --shard_size is for hybrid."
-            )
-        return Layout(1, data_parallel, tp, sequence_parallel)
-    if shard_size is None:
-        # Shards stay inside a host. A lone host is split, so that it still has replicas to test.
-        inside_a_host = max(1, ranks_per_host // tp)
-        shard_size = inside_a_host if inside_a_host < data_parallel else [1, *divisors(data_parallel)][-2]
-    if data_parallel % shard_size:
+    holders = world_size // tp
+    _require_divides("cp", cp, "ranks" if tp == 1 else "tensor-parallel groups", holders, split_by_cp)
+    if strategy == "full" and shard_size not in (None, holders):
+        raise UsageError(f"--sharding_strategy full shards over all {holders} ranks. --shard_size is for hybrid.")
+    shards = holders if strategy == "full" else shard_size or _hybrid_shards(holders, ranks_per_host // tp, ep)
+    if holders % shards:
         raise UsageError(
-            f"groups of {shard_size} shards do not divide {data_parallel} data-parallel ranks. "
-            f"These would work: --shard_size {some(divisors(data_parallel), 12)}."
+            f"groups of {shards} shards do not divide {holders} data-parallel ranks. "
+            f"These would work: --shard_size {some(divisors(holders), 12)}."
         )
-    return Layout(data_parallel // shard_size, shard_size, tp, sequence_parallel)
+    _require_divides("ep", ep, "shards", shards, split_by_ep)
+    return Layout(holders // shards, shards, tp, sequence_parallel, cp, ep)
+
+
+def _require_divides(flag: str, degree: int, what: str, ranks: int, of_model: Mapping[str, int] | None) -> None:
+    sizes = {what: ranks, **(of_model or {})}
+    working = [each for each in divisors(ranks) if all(size % each == 0 for size in sizes.values())]
+    if degree not in working:
+        having = some(f"{size} {name}" for name, size in sizes.items())
+        rest = "" if flag == "ep" else " with {} data-parallel ranks"
+        options = some((f"--{flag} {each}{rest.format(ranks // each)}" for each in working), 12)
+        raise UsageError(f"--{flag} {degree} must divide all of: {having}. These would work: {options}.")
+
+
+def _hybrid_shards(holders: int, on_a_host: int, ep: int) -> int:
+    """Shards stay inside a host, unless its experts do not. A lone host is split, to have replicas to test."""
+    shards = max(1, on_a_host) if on_a_host < holders else [1, *divisors(holders)][-2]
+    return ep if shards % ep and holders % ep == 0 else shards
 
 
 def split_batch(global_batch: int, data_parallel: int, largest_micro_batch: int) -> tuple[int, int]:

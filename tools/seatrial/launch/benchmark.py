@@ -17,6 +17,7 @@ from seatrial.launch.session import Session
 from seatrial.protocol import Kind
 from seatrial.results.result import FAIL, INTERRUPTED, PASS, SKIP, Check, Result, read_result
 from seatrial.spec.case import Benchmark, Case, cases
+from seatrial.spec.preset import find_preset
 
 _RATES = ("tokens_per_second", "samples_per_second")
 
@@ -90,6 +91,8 @@ def _benchmarks() -> Iterator[tuple[Case, Path, Benchmark]]:
 def _reason_to_skip(case: Case, benchmark: Benchmark, model: str, size: int) -> str | None:
     if case.models and model.lower() not in case.models:
         return f"{case.name} has no model {model}"
+    if benchmark.experts is not None and benchmark.experts != bool(find_preset(model).model.experts):
+        return f"it needs a model {'with' if benchmark.experts else 'without'} experts"
     return f"it needs a multiple of {benchmark.rank_multiple} ranks" if size % benchmark.rank_multiple else None
 
 

@@ -9,6 +9,7 @@ also ships, does the same sums there in half the time. Everywhere else, these ar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from seatrial.distributed.device import cpu_fact
@@ -28,6 +29,7 @@ def _suits_onednn(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
         and plain
         and inputs.is_cpu
         and inputs.dtype == torch.float32
+        and inputs.numel() > 0
         and weight.numel() >= _FEWEST_WEIGHTS
     )
 
@@ -48,12 +50,14 @@ def weight_gradient(of_outputs: torch.Tensor, inputs: torch.Tensor) -> torch.Ten
     return product(of_outputs.T, inputs)
 
 
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    output: torch.Tensor = (_Linear.apply if _suits_onednn(inputs, weight) else F.linear)(inputs, weight, bias)
+    return output
+
+
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not _suits_onednn(input, self.weight):
-            return super().forward(input)
-        output: torch.Tensor = _Linear.apply(input, self.weight, self.bias)
-        return output
+        return linear(input, self.weight, self.bias)
 
 
 class _Linear(torch.autograd.Function):

@@ -10,8 +10,7 @@ import torch
 from seatrial.acceptance.checks.checkpoint import Store, Stored
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.runtime import barrier
-from seatrial.models.llama.parallel import sharded_llama
-from seatrial.models.llama.weights import initialise, plain_llama
+from seatrial.models.build import initialise, plain_model, sharded_model
 from seatrial.probes.bench import Bench
 from seatrial.spec.preset import Shape
 from seatrial.training.checkpointer import Checkpointer
@@ -24,7 +23,7 @@ def measure(bench: Bench, order: Store) -> Stored:
     shape = Shape(
         vocab_size=2048, hidden_width=width, num_layers=4, num_heads=8, intermediate_size=2 * width
     ).completed()
-    sharded = sharded_llama(shape, Layout(shards=world.size))
+    sharded = sharded_model(shape, Layout(shards=world.size))
     initialise(sharded, _SEED, world.device)
     saver = Checkpointer(order.folder, sharded, torch.optim.SGD(sharded.parameters()), warn=lambda _text: None)
     began = time.perf_counter()
@@ -45,7 +44,7 @@ def measure(bench: Bench, order: Store) -> Stored:
 
 
 def _reshard(bench: Bench, shape: Shape, folder: str, warnings: list[str]) -> tuple[float, bool]:
-    loaded, expected = (plain_llama(shape, seed, bench.world.device) for seed in (_SEED + 1, _SEED))
+    loaded, expected = (plain_model(shape, seed, bench.world.device) for seed in (_SEED + 1, _SEED))
     loader = Checkpointer(folder, loaded, torch.optim.SGD(loaded.parameters()), warn=warnings.append)
     seconds = bench.time(loader.load)
     loader.close()

@@ -1,20 +1,21 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""A few training steps of a split Llama, beside the same steps of the plain one."""
+"""A few training steps of a split model, beside the same steps of the plain one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import torch
 
 from seatrial.acceptance.checks.parity import Compared, Parity
 from seatrial.distributed import wrap_model_for_ddp
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.runtime import watchdog
-from seatrial.models.llama.model import Llama
-from seatrial.models.llama.parallel import sharded_llama
+from seatrial.models.build import initialise, plain_model, sharded_model
+from seatrial.models.family import Model
 from seatrial.models.llama.stages import Pipeline
-from seatrial.models.llama.weights import initialise, plain_llama
+from seatrial.models.mixtral.model import Choice
 from seatrial.models.parity import gradients_of, plain_loss
 from seatrial.probes.bench import Bench, error_of, seeded
 from seatrial.spec.preset import Shape
@@ -26,7 +27,7 @@ _LEARNING_RATE = 0.1
 
 @dataclass(frozen=True)
 class Split:
-    model: Llama
+    model: Model
     step: Callable[[torch.Tensor], torch.Tensor | None]
     """Forward and backward on this rank's samples. Returns their mean loss, where this rank has it."""
     samples: int = 2
@@ -50,42 +51,47 @@ def stepper(model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
 def _split(bench: Bench, order: Parity) -> Split:
     size, device = bench.world.size, bench.world.device
     if order.split == "ddp":
-        model = plain_llama(tiny_shape(), SEED, device)
+        model = plain_model(tiny_shape(), SEED, device)
         return Split(model, stepper(wrap_model_for_ddp(model)))
     if order.split == "pipeline":
         # 1F1B needs a microbatch for each stage, and the reference would grow with their square.
         pipeline = Pipeline(tiny_shape(layers=size), "1f1b" if size <= _MICROBATCHES else "gpipe", _MICROBATCHES, SEED)
         return Split(pipeline.model, lambda batch: pipeline.accumulate(batch, 1), _MICROBATCHES, data_parallel=False)
-    layout = Layout(1, size // order.tp, order.tp, sequence_parallel=order.tp > 1)
-    model = sharded_llama(tiny_shape(tp=order.tp), layout, bf16=order.bf16)
+    layout = Layout(1, size // order.tp, order.tp, sequence_parallel=order.tp > 1, cp=order.cp, ep=order.ep)
+    shape = tiny_shape(tp=order.tp * order.cp)
+    if order.ep > 1:  # Without the balancing loss, which the reference's plain loss lacks.
+        mixture = {"model_type": "mixtral", "num_local_experts": 2 * order.ep, "router_aux_loss_coef": 0.0}
+        shape = msgspec.structs.replace(shape, **mixture).completed()
+    model = sharded_model(shape, layout, bf16=order.bf16)
     initialise(model, SEED, device)
     return Split(model, stepper(model))
 
 
 def measure(bench: Bench, order: Parity) -> list[Compared]:
     """Plain SGD, since Adam would hide a wrong factor in the gradients."""
-    world, split, tp = bench.world, _split(bench, order), order.tp
+    world, split, together = bench.world, _split(bench, order), order.tp * order.cp
     shape = split.model.shape
-    reference = plain_llama(shape, SEED, world.device)
-    part, parts = (world.rank // tp, world.size // tp) if split.data_parallel else (0, 1)
+    reference = plain_model(shape, SEED, world.device)
+    part, parts = (world.rank // together, world.size // together) if split.data_parallel else (0, 1)
     own_rows = slice(part * split.samples, (part + 1) * split.samples)
-    seen, expected_queries = (
-        _watch_queries(split.model, bench.faults.tamper),
-        _watch_queries(reference, lambda output: output),
-    )
+    for model in (split.model, reference):
+        _route_by_token(model)
+    # After an all-to-all, a wrong value may have come from another host. Only the first layer tells of this one.
+    layers = 1 if order.cp * order.ep > 1 else shape.num_layers
+    seen = _watch_queries(split.model, layers, bench.faults.tamper)
+    expected_queries = _watch_queries(reference, layers, lambda output: output)
     optimizers = [torch.optim.SGD(model.parameters(), _LEARNING_RATE) for model in (split.model, reference)]
     steps = []
     for step in range(1, _STEPS + 1):
         watchdog().beat()
-        batch = torch.randint(shape.vocab_size, (split.samples * parts, 16 * tp + 1), generator=seeded(step)).to(
-            world.device
-        )
+        size = (split.samples * parts, 16 * together + 1)
+        batch = torch.randint(shape.vocab_size, size, generator=seeded(step)).to(world.device)
         loss, expected = split.step(batch[own_rows]), plain_loss(reference, batch)
         expected.backward()
         right = gradients_of(reference)
         worst = max((error_of(gradient, right[name]), name) for name, gradient in gradients_of(split.model).items())
-        layers = _layer_errors(seen, expected_queries, own_rows, world.rank % tp)
-        steps.append(Compared(None if loss is None else _finite(loss), _finite(expected), *worst, layers))
+        errors = _layer_errors(seen, expected_queries, own_rows, world.rank % together, 1 if order.cp > 1 else -1)
+        steps.append(Compared(None if loss is None else _finite(loss), _finite(expected), *worst, errors))
         for optimizer, queries in zip(optimizers, (seen, expected_queries), strict=True):
             optimizer.step()
             optimizer.zero_grad()
@@ -94,14 +100,32 @@ def measure(bench: Bench, order: Parity) -> list[Compared]:
     return steps
 
 
+def _route_by_token(model: Model) -> None:
+    """Where two experts' odds nearly tie, rounding would choose one, and a good cluster would seem to differ."""
+    experts, chosen = model.shape.experts, [torch.empty(0)]
+
+    def choose(_module: object, inputs: tuple[torch.Tensor, ...]) -> None:
+        tokens = inputs[0]
+        chosen[0] = torch.stack([tokens, tokens + 1 + tokens // experts % (experts - 1)], -1) % experts
+
+    if experts:
+        model.register_forward_pre_hook(choose)
+    for module in model.modules():
+        if isinstance(module, Choice):
+            module.register_forward_hook(lambda *_: chosen[0])
+
+
 def _finite(loss: torch.Tensor) -> float:
     """JSON has no NaN, and any huge loss fails the comparison as well."""
     return loss.detach().float().nan_to_num(1e30).item()
 
 
-def _watch_queries(model: Llama, tamper: Callable[[torch.Tensor], torch.Tensor]) -> dict[int, list[torch.Tensor]]:
-    outputs: dict[int, list[torch.Tensor]] = {int(index): [] for index in model.layers}
-    for index, block in model.layers.items():
+def _watch_queries(
+    model: Model, layers: int, tamper: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[int, list[torch.Tensor]]:
+    blocks = {index: block for index, block in model.get_submodule("layers").named_children() if int(index) < layers}
+    outputs: dict[int, list[torch.Tensor]] = {int(index): [] for index in blocks}
+    for index, block in blocks.items():
 
         def keep(
             _module: object, _inputs: object, output: torch.Tensor, kept: list[torch.Tensor] = outputs[int(index)]
@@ -115,11 +139,12 @@ def _watch_queries(model: Llama, tamper: Callable[[torch.Tensor], torch.Tensor])
 
 
 def _layer_errors(
-    seen: dict[int, list[torch.Tensor]], expected: dict[int, list[torch.Tensor]], rows: slice, column_part: int
+    seen: dict[int, list[torch.Tensor]], expected: dict[int, list[torch.Tensor]], rows: slice, part: int, axis: int
 ) -> dict[int, float]:
+    """Within its `rows`, this rank has one `part` along `axis`."""
     errors = {}
     for layer, outputs in seen.items():
         # A pipeline's first forward pass only works out the shapes, so count from the end.
         ours = torch.cat(outputs)[rows.start - rows.stop :]
-        errors[layer] = error_of(ours, expected[layer][0][rows].split(ours.shape[-1], -1)[column_part])
+        errors[layer] = error_of(ours, expected[layer][0][rows].split(ours.shape[axis], axis)[part])
     return errors

@@ -12,8 +12,7 @@ from seatrial.acceptance.checks.training import Train, Trained
 from seatrial.distributed.device import has_native_bf16, memory_for_rank
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.runtime import from_rank_zero, gather, watchdog
-from seatrial.models.llama.parallel import sharded_llama
-from seatrial.models.llama.weights import initialise
+from seatrial.models.build import initialise, sharded_model
 from seatrial.probes.bench import Bench, seeded
 from seatrial.spec.preset import Shape
 from seatrial.training.peak import peak_flops
@@ -28,7 +27,7 @@ def measure(bench: Bench, order: Train) -> Trained:
         min, zip(*gather((has_native_bf16(world.device), memory_for_rank(world.device, world.local_size))), strict=True)
     )
     shape, batch, context = _sized_for(bench.on_cpu, room)
-    model = sharded_llama(shape, Layout(world.size // order.shards, order.shards), bf16=bf16)
+    model = sharded_model(shape, Layout(world.size // order.shards, order.shards), bf16=bf16)
     initialise(model, 0, world.device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3 if shape.hidden_width < 1024 else 1e-4, fused=True)
     tokens = torch.randint(shape.vocab_size, (batch, context + 1), generator=seeded(world.rank)).to(world.device)

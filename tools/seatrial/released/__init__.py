@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_LLAMA = ("loss", "model", "parallel", "plan", "pretrained", "stages", "weights")
 _TEXT = ("corpus", "hub", "stream", "token_file", "tokenizer")
 MOVED = {
-    **{f"training.llama.{name}": f"models.llama.{name}" for name in _LLAMA},
+    **{f"training.llama.{name}": f"models.{name}" for name in ("loss", "plan", "pretrained")},
+    **{f"training.llama.{name}": f"models.llama.{name}" for name in ("model", "stages")},
+    **{f"training.llama.{name}": "released.llama" for name in ("parallel", "settings", "weights")},
     **{f"training.text.{name}": f"data.{name}" for name in _TEXT},
     **{f"training.{name}": f"data.{name}" for name in ("mnist", "reach")},
     **{f"training.{name}": f"models.{name}" for name in ("matmul", "parity")},
     "training.llama.session": "released.session",
-    "training.llama.settings": "kit.llama.flags",
     "training.llama.trend": "kit.llama.trend",
     "training.mnist_download": "kit.images.source",
     "training.run": "released.run",

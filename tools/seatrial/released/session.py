@@ -5,7 +5,7 @@
 import torch
 
 from seatrial.data.text import Batches
-from seatrial.kit.llama.sharding import fit_flags_to_device
+from seatrial.kit.llama.fitting import fit_flags_to_device
 from seatrial.kit.llama.steps import print_step
 from seatrial.kit.llama.text import open_data, validation_loss
 from seatrial.released.run import Run

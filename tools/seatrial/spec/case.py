@@ -16,6 +16,8 @@ class Benchmark(Record, frozen=True):
     arguments: list[str] = []
     rank_multiple: Positive = 1
     """The number of ranks must be a multiple of this."""
+    experts: bool | None = None
+    """Whether it is only for presets that have experts, or only for those that have none."""
 
 
 class Case(Record, frozen=True):
@@ -30,7 +32,7 @@ class Case(Record, frozen=True):
     bakes_data: bool = False
     """Whether a build argument can bake the case's data into its image."""
     models: list[str] = []
-    """What `--model` takes, if not the Llama presets."""
+    """What `--model` takes, if not the presets."""
     model_jobs: bool = False
     """Whether each published model preset gets launch files."""
     order: Positive = 100

@@ -16,7 +16,7 @@ from pathlib import Path
 from seatrial.base import status
 from seatrial.base.console import use_utf8
 from seatrial.base.errors import Failure
-from seatrial.base.flags import SECONDS, Parser, comma_list, integer
+from seatrial.base.flags import SECONDS, Parser, comma_list, integer, number
 from seatrial.cluster.ranks import detect_ranks
 from seatrial.spec.fault import CASE_KINDS, fault_parser
 from seatrial.spec.hardware import DEVICE_CHOICES
@@ -36,6 +36,8 @@ def case_parser(description: str | None) -> Parser:
     add("--use_mlflow", action="store_true")
     add("--tracking_uri", help="an MLflow store, server or SageMaker ARN (default: sqlite:///mlflow.db)")
     add("--use_wandb", action="store_true")
+    add("--tensorboard_dir", type=Path, metavar="DIR", help="write TensorBoard's events, in a folder for each run")
+    add("--peak_tflops_per_gpu", type=number(1e-6, 1e9), help="what MFU is a share of (default: the device's peak)")
     add("--metrics_port", type=integer(1, 65535), help="serve Prometheus metrics from rank 0")
     add("--metrics_textfile", type=Path, help="write Prometheus metrics for node-exporter")
     add(

@@ -49,7 +49,7 @@ class History:
     Steps that `log_every` does not divide are passed over without touching their tensors.
     """
 
-    def __init__(self, output_dir: str | Path = ".", *, log_every: int = 1) -> None:
+    def __init__(self, output_dir: str | Path = ".", *, log_every: int = 1, peak_tflops: float | None = None) -> None:
         if log_every < 1:
             raise ValueError(f"log_every must be at least 1, got {log_every}")
         self.path = Path(output_dir) / "metrics.jsonl"
@@ -61,6 +61,7 @@ class History:
         """Why rows are missing from the file, if any are."""
         self._device = world().device if is_set_up() else devices.CPU
         self._recent: collections.deque[Row] = collections.deque(maxlen=1000)
+        self._stated_peak = peak_tflops
         self._peak: tuple[float, str] | None = None
         self._last_step: int | None = None
         """Where the interval began: at a logged step, or at a resume."""
@@ -83,7 +84,10 @@ class History:
 
     def measure_mfu(self, dtype: torch.dtype) -> None:
         """Report the counted FLOPs as a share of the device's peak in `dtype`."""
-        self._peak = peak_flops(self._device, dtype)
+        stated = self._stated_peak
+        self._peak = (
+            (stated * 1e12, f"stated peak of {stated:g} TFLOP/s a rank") if stated else peak_flops(self._device, dtype)
+        )
 
     def count(self, *, samples: float = 0, tokens: float = 0, flops: float = 0) -> None:
         """Add work that this rank did, for the throughput figures."""
@@ -116,14 +120,15 @@ class History:
             self._unwritten = _Unwritten(step)
             self._updates += 1
         self._unwritten.metrics |= {name: _detached(value) for name, value in metrics.items()}
-        self._unwritten.labels |= labels
+        self._unwritten.labels |= {name: _detached(value) for name, value in labels.items()}
         if step % self.log_every and not force and step != self._logged_step:
             return None
         given, self._unwritten, self._logged_step = self._unwritten, _Unwritten(step), step
         values = {
             name: float(torch.as_tensor(value, dtype=torch.float64).mean()) for name, value in given.metrics.items()
         }
-        added = (self._add_to_row if step == self._last_step else self._begin_row)(step, values, given.labels)
+        read = {name: value.tolist() if torch.is_tensor(value) else value for name, value in given.labels.items()}
+        added = (self._add_to_row if step == self._last_step else self._begin_row)(step, values, read)
         if self._writes:
             self._write_row()
             for listener in self.listeners:

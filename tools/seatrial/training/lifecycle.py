@@ -198,7 +198,7 @@ class Lifecycle:
             )
         if options.seed is not None:
             seed_everything(options.seed)
-        self.history = History(self.output_dir, log_every=options.log_every)
+        self.history = History(self.output_dir, log_every=options.log_every, peak_tflops=options.peak_tflops_per_gpu)
         steps = range(options.profile[0], options.profile[1] + 1) if options.profile else ()
         self._profiler = self._profiling.enter_context(
             profile(self.output_dir / "profile", steps=steps, ranks=options.profile_ranks)

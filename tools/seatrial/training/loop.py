@@ -2,7 +2,6 @@
 # SPDX-License-Identifier: MIT-0
 """`seatrial.start_run`: the steps of a training loop, with saving, stopping and resuming between them."""
 
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,7 +17,7 @@ from seatrial.results.result import PASS, WARN, Check
 from seatrial.training.batches import Batch, Batches
 from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.options import RunOptions
-from seatrial.training.verdicts import stop_if_nonfinite
+from seatrial.training.unread import LOSS, Unread
 
 if TYPE_CHECKING:
     from seatrial.training.tracked import Tracked
@@ -49,6 +48,8 @@ class Run(Lifecycle):
         super().__init__(options)
         self.step = 0
         """The step in hand, or the last one that was trained or loaded."""
+        self.entangled_ranks = 1
+        """Each so many neighbours exchange activations. A NaN among them names a host only if they share it."""
         self._store: Store | None = None
         self._tracked: Tracked | None = None
         self._loaders = 0
@@ -57,7 +58,8 @@ class Run(Lifecycle):
         self._final_step: int | None = None
         self._saved_step = 0
         self._in_step = self._save_wanted = self._has_loss = False
-        self._unchecked_losses: list[tuple[int, torch.Tensor]] = []
+        self._logged_step: int | None = None
+        self._unread = Unread()
 
     @property
     def device(self) -> torch.device:
@@ -127,15 +129,17 @@ class Run(Lifecycle):
                 yield self.step
             finally:  # After a `break`, nobody knows how much of the step was done, so nothing below may run.
                 self._in_step = False
-            stopping = self.stop_requested()
-            if stopping or self._save_wanted or (save_every and self.step % save_every == 0):
+            saving = self._save_wanted or bool(save_every and self.step % save_every == 0)
+            stopping = self.stop_requested(may_wait=saving or self.step == self._logged_step)
+            if stopping or saving:
                 self._save()
             if stopping:
                 self._wait_for_store()
                 raise self.interruption(self.step, saved=self._store is not None)
+        self.stop_requested.count()
         if save_every != 0 and self._saved_step != self.step:
             self._save()
-        self._check_losses()
+        self._unread.check(self.entangled_ranks)
         self._wait_for_store()
 
     def log(self, labels: Mapping[str, Any] | None = None, /, *, force: bool = False, **metrics: Any) -> Row | None:
@@ -145,16 +149,19 @@ class Run(Lifecycle):
         """
         if self._first_step is None:
             raise UsageError("run.log comes inside or after run.steps, which tells it the step")
-        if "loss" in metrics:  # A copy, and read later: reading it now would stall the device.
-            self._unchecked_losses.append((self.step, torch.as_tensor(metrics["loss"]).detach().clone()))
+        if "loss" in metrics:
+            self._unread.add(LOSS, self.step, metrics["loss"])
             self._has_loss = True
         forced = force or self.step == self._final_step or not self._in_step
         row = self.history.record(metrics, self.step, labels or {}, force=forced)
-        if row and "loss" in metrics and len(self._unchecked_losses) == 1 and math.isfinite(row["loss"]):
-            self._unchecked_losses.clear()  # The row has shown it to all ranks.
         if row:
-            self._check_losses()
+            self._logged_step = self.step
+            self._unread.check(self.entangled_ranks)
         return row
+
+    def expect_finite(self, what: str, value: torch.Tensor) -> None:
+        """End the run if `value` is not, as for a logged loss: it is read at the next logged step or save."""
+        self._unread.add(what, self.step, value)
 
     def save(self) -> None:
         """Save as soon as the step in hand ends."""
@@ -194,7 +201,7 @@ class Run(Lifecycle):
             self._tracked.restore_randomness()
 
     def _save(self) -> None:
-        self._check_losses()
+        self._unread.check(self.entangled_ranks)
         if self._store is not None:
             with self.history.timing("checkpoint"):
                 self._store.save(self.step)
@@ -204,18 +211,13 @@ class Run(Lifecycle):
         if self._store is not None:
             self._store.wait()
 
-    def _check_losses(self) -> None:
-        losses, self._unchecked_losses = self._unchecked_losses, []
-        if losses:
-            stop_if_nonfinite("the loss", next((step for step, loss in losses if not loss.isfinite().all()), None))
-
     def _settle(self, error: BaseException | None) -> None:
         if isinstance(error, Failure) and error.kind is Kind.NONFINITE:
             self._wait_for_store()  # All ranks stop here, and the last good checkpoint may be on its way to disk.
         elif error is None:
             if dist.is_initialized():  # What a `break` has left undone.
                 self._wait_for_store()
-                self._check_losses()
+                self._unread.check(self.entangled_ranks)
             self._judge_steps()
 
     def _judge_steps(self) -> None:

@@ -15,6 +15,7 @@ from seatrial.results.metrics import Row
 from seatrial.results.result import Check
 from seatrial.results.trackers.background import BackgroundTracker, Tracker
 from seatrial.results.trackers.mlflow import MlflowTracker
+from seatrial.results.trackers.tensorboard import TensorboardTracker
 from seatrial.results.trackers.wandb import WandbTracker
 from seatrial.training.options import RunOptions
 from seatrial.training.vitals import Vitals
@@ -26,6 +27,7 @@ def require_observer_packages(options: RunOptions) -> None:
     needed = {
         ("mlflow", "mlflow"): options.use_mlflow,
         ("sagemaker_mlflow", "mlflow"): (options.tracking_uri or "").startswith("arn:"),
+        ("tensorboard", "tensorboard"): bool(options.tensorboard_dir),
         ("wandb", "wandb"): options.use_wandb,
     }
     for (module, extra), wanted in needed.items():
@@ -56,6 +58,7 @@ class Observers:
             [MlflowTracker(options.tracking_uri, f"seatrial-{options.name}")] if options.use_mlflow else []
         )
         trackers += [WandbTracker(folder)] if options.use_wandb else []
+        trackers += [TensorboardTracker(Path(options.tensorboard_dir))] if options.tensorboard_dir else []
         earlier = read_description(folder) if resumed else {}
         self._trackers = []
         for tracker in trackers:

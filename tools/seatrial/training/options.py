@@ -32,11 +32,15 @@ class RunOptions:
     profile: Sequence[int] | None = None
     """The first and the last step."""
     profile_ranks: Sequence[int] | None = (0,)
+    tensorboard_dir: str | Path | None = None
+    peak_tflops_per_gpu: float | None = None
 
     def require_valid(self) -> None:
         for name in ("log_every", "timeout"):
             if (value := getattr(self, name)) is not None and not value >= 1:
                 raise UsageError(f"{name} must be at least 1, got {value}")
+        if self.peak_tflops_per_gpu is not None and not self.peak_tflops_per_gpu > 0:
+            raise UsageError(f"peak_tflops_per_gpu must be above 0, got {self.peak_tflops_per_gpu}")
         if self.profile and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
             raise UsageError(f"profile is the first and the last step, such as (3, 5), got {self.profile}")
 

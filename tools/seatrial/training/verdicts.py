@@ -52,11 +52,14 @@ def stop_if_nonfinite(what: str, own_step: int | None) -> None:
         raise nonfinite(what, min(found), [rank for rank, step in enumerate(steps) if step == min(found)])
 
 
-def nonfinite(what: str, step: int, ranks: list[int]) -> Failure:
+def nonfinite(what: str, step: int, ranks: list[int], entangled: int = 1) -> Failure:
+    """Each `entangled` neighbouring ranks compute on one another's numbers."""
     # On all ranks at once, it is the training that diverged and no host that failed.
     local = 0 < len(ranks) < world().size
     where = f" on {some(map(world().name, ranks))}" if local else ""
-    hosts = [world().hosts[rank] for rank in ranks] if local else []
+    firsts = (rank - rank % entangled for rank in ranks)
+    began_there = all(len(set(world().hosts[first : first + entangled])) == 1 for first in firsts)
+    hosts = [world().hosts[rank] for rank in ranks] if local and began_there else []
     return Failure(f"{what} is NaN or infinite at step {step}{where}", kind=Kind.NONFINITE, hosts=hosts, step=step)
 
 

@@ -34,6 +34,8 @@ PROCEDURES = {
         parity.DDP,
         parity.FSDP,
         parity.TP,
+        parity.CP,
+        parity.EP,
         parity.BF16,
         training.TRAINING,
         parity.PIPELINE,

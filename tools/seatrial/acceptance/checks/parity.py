@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""A few training steps of a split Llama, against the same steps of the plain one."""
+"""A few training steps of a split model, against the same steps of the plain one."""
 
 import functools
 import statistics
@@ -13,7 +13,7 @@ from seatrial.acceptance.trial import Procedure, Stage, Trial
 from seatrial.results.findings import Finding, judged
 from seatrial.results.result import SKIP, Check
 
-_LARGEST_TP = 16
+_LARGEST_DEGREE = 16
 _PIPELINE_STAGES = 16  # Every rank also runs the whole model, which has a layer for each stage.
 # bf16 keeps 8 bits, and measures about 1e-2. A lost or doubled contribution is an error of 0.1 or more.
 _BF16_TOLERANCE = 6e-2
@@ -35,6 +35,8 @@ class Parity(Order[list[Compared]], frozen=True):
     split: str
     tp: int = 1
     bf16: bool = False
+    cp: int = 1
+    ep: int = 1
 
 
 def tolerance(trial: Trial) -> float:
@@ -77,12 +79,15 @@ def judge(trial: Trial, outcome: Outcome[list[Compared]], limit: float) -> tuple
     return worst, []
 
 
-def _tp(trial: Trial) -> list[Check]:
+def _split(name: str, trial: Trial) -> list[Check]:
+    """Tensor parallelism stays inside a host. The all-to-alls of the others reach as far as they can."""
     size = len(trial.seats)
-    degrees = [degree for degree in range(2, _LARGEST_TP + 1) if size % degree == 0]
+    degrees = [degree for degree in range(2, _LARGEST_DEGREE + 1) if size % degree == 0]
     if not degrees:
-        return [Check("tp", SKIP, f"no degree from 2 to {_LARGEST_TP} divides {size} ranks")]
-    return _compare("tp", Parity("fsdp", trial.crew.per_node if trial.crew.per_node in degrees else degrees[0]), trial)
+        return [Check(name, SKIP, f"no degree from 2 to {_LARGEST_DEGREE} divides {size} ranks")]
+    inside = trial.crew.per_node if trial.crew.per_node in degrees else degrees[0]
+    order = msgspec.structs.replace(Parity("fsdp"), **{name: inside if name == "tp" else degrees[-1]})
+    return _compare(name, order, trial)
 
 
 def _pipeline(trial: Trial) -> list[Check]:
@@ -98,7 +103,13 @@ DDP = _procedure(
 )
 FSDP = _procedure("fsdp", f"A few steps with FSDP2 {_EQUAL}", functools.partial(_compare, "fsdp", Parity("fsdp")))
 TP = _procedure(
-    "tp", f"A few steps with tensor and sequence parallelism inside each host, and FSDP across, {_EQUAL}", _tp
+    "tp",
+    f"A few steps with tensor and sequence parallelism inside each host, and FSDP across, {_EQUAL}",
+    functools.partial(_split, "tp"),
+)
+CP = _procedure("cp", f"A few steps with context parallelism across hosts {_EQUAL}", functools.partial(_split, "cp"))
+EP = _procedure(
+    "ep", f"A few steps of a mixture with its experts spread across hosts {_EQUAL}", functools.partial(_split, "ep")
 )
 PIPELINE = _procedure("pipeline", f"A few steps with one pipeline stage on each rank {_EQUAL}", _pipeline)
 BF16 = _procedure(

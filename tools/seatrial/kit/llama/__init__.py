@@ -1,8 +1,9 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""For a case that trains the Llama on text."""
+"""For a case that trains a language model."""
 
-from seatrial.kit.llama.flags import add_fsdp_flags, add_llama_flags, resolve
+from seatrial.kit.llama.flags import add_fsdp_flags, add_llama_flags
+from seatrial.kit.llama.resolution import resolve
 from seatrial.kit.llama.sharding import export, prepare_sharded, print_plan, sharded_model
 from seatrial.kit.llama.start import resume_or_initialise
 from seatrial.kit.llama.steps import log_step, offloading

@@ -1,29 +1,29 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""The flags that size a Llama and its run. What is not given comes from the preset."""
+"""The flags that size a model and its run. What is not given comes from the preset."""
 
 import argparse
+import json
+from typing import Any
 
-import msgspec
-
-from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser, integer, number, switch
-from seatrial.data import hub
 from seatrial.distributed.layout import STRATEGIES
-from seatrial.models.llama.pretrained import read_shape
-from seatrial.spec.preset import MAX_LAYERS, MODEL_TYPES, Preset, RunDefaults, Shape, find_preset
-from seatrial.spec.records import DATA, load
+from seatrial.spec.preset import MAX_LAYERS, MODEL_TYPES
 from seatrial.training.optimizer import DECAY_STYLES
 
 _SIZE, _RATE = integer(1, 10**7), number(0, 1)
 
 
 def add_llama_flags(parser: Parser) -> None:
-    """For every case that trains the Llama."""
+    """For every case that trains on text."""
     parser.set_defaults(seed=None)
     add = parser.add_argument_group("model (defaults come from the preset)").add_argument
     add("--model", help="a preset, from debug (the default) to llama3_1_70b, or the path of one")
-    add("--model_type", type=str.lower, choices=MODEL_TYPES, help="sets RoPE; without --model, AWS's defaults apply")
+    add(
+        "--model_type",
+        type=str.lower,
+        help=f"{', '.join(MODEL_TYPES)}, or a type of transformers. Without --model, AWS's defaults apply",
+    )
     for size in ("vocab_size", "hidden_width", "num_heads", "num_key_value_heads", "intermediate_size"):
         add(f"--{size}", type=_SIZE, metavar="N")
     add("--num_layers", type=integer(1, MAX_LAYERS), metavar="N")
@@ -36,7 +36,7 @@ def add_llama_flags(parser: Parser) -> None:
     add("--train_batch_size", type=_SIZE, metavar="N", help="sequences in one micro-batch")
     add("--global_batch_size", type=_SIZE, metavar="N", help="sequences a step over all ranks, reached by accumulation")
     add = parser.add_argument_group("optimizer").add_argument
-    add("--max_steps", type=integer(1), metavar="N")
+    add("--max_steps", "--max_training_steps", type=integer(1), metavar="N")
     add("--lr", type=_RATE)
     add("--min_lr", type=_RATE, help="default: a tenth of --lr")
     add("--lr_decay_style", type=str.lower, choices=DECAY_STYLES, default="cosine")
@@ -50,17 +50,23 @@ def add_llama_flags(parser: Parser) -> None:
 
 
 def add_fsdp_flags(parser: Parser) -> None:
+    _add_model_flags(parser)
     add = parser.add_argument_group("parallelism and memory").add_argument
     add("--sharding_strategy", type=str.lower, choices=STRATEGIES, default="full")
     add("--shard_size", type=_SIZE, metavar="N", help="ranks that share one replica under hybrid (default: one host's)")
     add("--tp", type=_SIZE, default=1, metavar="N", help="tensor-parallel ranks")
     add("--sequence_parallel", action="store_true")
+    add("--cp", type=_SIZE, default=1, metavar="N", help="ranks that share each sequence")
+    add("--ep", type=_SIZE, default=1, metavar="N", help="ranks that share out the experts")
     add("--bf16", type=switch, metavar="0|1", help="default: on where the device computes it natively")
-    for name in ("activation_checkpointing", "offload_activations", "cpu_offload"):
-        add(f"--{name}", type=switch, metavar="0|1")
-    add("--compile", action="store_true", help="torch.compile each block")
+    add("--fp8", **_switch_or("emulate"), default=False, help="the blocks' products in float8, through torchao")
+    add("--activation_checkpointing", **_switch_or("selective", "auto"), help="auto recomputes as little as fits")
+    add("--offload_activations", "--offload_activation", type=switch, metavar="0|1")
+    add("--cpu_offload", type=switch, metavar="0|1")
+    add("--compile", **_switch_or("auto"), nargs="?", const=True, help="each block; with auto, on accelerators")
     add("--plan", action="store_true", help="print the parameter count, mesh and memory, and allocate nothing")
     add("--world_size", type=_SIZE, metavar="N", help="for --plan and `seatrial prepare`: the ranks to plan for")
+    add("--device_memory", type=number(1e-6, 1e6), metavar="GIB", help="to plan for (default: the device's, or 80)")
     add = parser.add_argument_group("validation, checkpoints and weights").add_argument
     add("--epochs", type=integer(1), metavar="N", help="stop after this many passes over the data")
     add("--validation_freq", type=integer(0), metavar="N", help="default: never")
@@ -72,32 +78,49 @@ def add_fsdp_flags(parser: Parser) -> None:
     add("--resume_from_checkpoint", metavar="DIR", help="a folder of checkpoints, or one checkpoint")
     add("--init_from", metavar="NAME|DIR", help="start from a hub model, or a folder of safetensors")
     add("--export_to", metavar="DIR", help="write the trained model for transformers")
+    _add_aws_flags(parser)
 
 
-def resolve(args: argparse.Namespace) -> Shape:
-    """Fill in `args` from the preset, and return the model's shape."""
-    pretrained = getattr(args, "init_from", None)
-    like_aws = args.model_type and not args.model and not pretrained
-    preset = load(DATA / "aws_defaults.toml", Preset) if like_aws else find_preset(args.model or "debug")
-    stated = {name: value for name in Shape.__struct_fields__ if (value := getattr(args, name, None)) is not None}
-    shape, defaults = msgspec.structs.replace(preset.model, **stated), preset.run
-    if pretrained:
-        asked = msgspec.structs.asdict(shape.completed()) if args.model else stated
-        shape = read_shape(pretrained)
-        sizes = (name for name in asked if name in args and name != "model_type")
-        if clashes := [
-            f"{name} {getattr(shape, name)}, not {asked[name]}" for name in sizes if asked[name] != getattr(shape, name)
-        ]:
-            raise UsageError(f"--init_from {pretrained} has {'; '.join(clashes)}")
-        if not args.model:  # The debug preset's learning rate would wreck trained weights.
-            defaults = msgspec.structs.replace(defaults, lr=RunDefaults().lr)
-        if args.tokenizer is None and hub.optional_file_of(pretrained, "tokenizer.json"):
-            args.tokenizer = pretrained
-    if args.dataset not in (None, defaults.dataset):
-        defaults = msgspec.structs.replace(defaults, dataset_config_name=None)
-    shape = shape.completed()
-    for name, value in (msgspec.structs.asdict(defaults) | msgspec.structs.asdict(shape)).items():
-        if getattr(args, name, False) is None:
-            setattr(args, name, value)
-    args.min_lr = args.lr / 10 if args.min_lr is None else args.min_lr
-    return shape
+def _add_model_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("experts, and models of transformers").add_argument
+    add("--num_local_experts", type=integer(1, 4096), metavar="N", help="of each block (mixtral: 8)")
+    add("--num_experts_per_tok", type=integer(1, 4096), metavar="N", help="mixtral: 2")
+    add("--router_aux_loss_coef", type=_RATE, help="the balancing loss's weight (mixtral: 0.02)")
+    add(
+        "--model_config",
+        type=_setting,
+        action="append",
+        metavar="KEY=JSON",
+        help="for transformers' config; repeatable",
+    )
+
+
+def _add_aws_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("AWS's other flags (a run names those without effect)").add_argument
+    add("--initializer_range", type=number(1e-9, 1), help="the initial weights' deviation")
+    add("--rotary_emb_base", type=number(1, 1e12), help="RoPE's theta")
+    add("--rotary_pct", type=_RATE, help="the share of each head that RoPE turns, for gpt_neox and its kin")
+    for name in ("resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_pdrop"):
+        add(f"--{name}", type=_RATE)
+    add("--same_seed", type=switch, metavar="0|1", help="whether all ranks draw the same dropout")
+    add("--plateau", type=_RATE, help="the share of --lr_decay_iters at the full rate (default: half the decay)")
+    add("--limit_all_gathers", type=switch, metavar="0|1")
+    add("--activation_loading_horizon", type=integer(0), metavar="N")
+
+
+def _switch_or(*words: str) -> dict[str, Any]:
+    def convert(text: str) -> bool | str:
+        if text.lower() not in ("0", "1", *words):
+            raise argparse.ArgumentTypeError(f"expected 0, 1 or {' or '.join(words)}, got {text!r}")
+        return switch(text) if text.isdecimal() else text.lower()
+
+    return {"type": convert, "metavar": "|".join(("0", "1", *words))}
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        example = """sliding_window=4096 or hidden_act='"gelu"'"""
+        raise argparse.ArgumentTypeError(f"expected a key and its JSON, such as {example}, got {text!r}") from None

@@ -1,17 +1,18 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Where a sharded Llama starts from: a checkpoint, pretrained weights, or the seed."""
+"""Where a sharded model starts from: a checkpoint, pretrained weights, or the seed."""
 
 import argparse
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import msgspec
+import torch
 
 from seatrial.distributed.layout import divisors, split_batch
-from seatrial.models.llama import pretrained
-from seatrial.models.llama.model import Llama
-from seatrial.models.llama.weights import initialise
+from seatrial.models import pretrained
+from seatrial.models.build import initialise
+from seatrial.models.families import family_of
+from seatrial.models.family import Model
 from seatrial.training.loop import Run
 from seatrial.training.optimizer import Schedule
 from seatrial.training.verdicts import nothing_to_train
@@ -25,6 +26,10 @@ class Start:
     world_sizes: list[int]
     """Those that can share the global batch, and so can resume this run."""
     pretrained: bool
+    at_chance: bool
+    """Whether the first loss should be near ln(vocabulary)."""
+    ranks_per_replica: int
+    """Neighbours that work on the same samples."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,13 @@ class _Setting:
         """`value` has taken it into account."""
 
 
-def resume_or_initialise(run: Run, args: argparse.Namespace, model: Llama) -> Start:
+def resume_or_initialise(run: Run, args: argparse.Namespace, model: Model) -> Start:
     """Call once the model and its optimizer are tracked."""
-    identity = msgspec.structs.asdict(model.shape)
     saved = run.resume(
-        args.resume_from_checkpoint, folder=args.checkpoint_dir, keep=args.checkpoint_keep, identity=identity
+        args.resume_from_checkpoint,
+        folder=args.checkpoint_dir,
+        keep=args.checkpoint_keep,
+        identity=model.shape.identity,
     )
     if run.step >= args.max_steps and not run.restarted:
         raise nothing_to_train(f"{run.last_checkpoint} has finished {run.step} steps", "--max_steps")
@@ -52,11 +59,13 @@ def resume_or_initialise(run: Run, args: argparse.Namespace, model: Llama) -> St
         with run.busy():
             pretrained.load_pretrained(model, pretrained.weight_files(args.init_from))
     elif not saved:
-        initialise(model, args.seed, run.device)
+        initialise(model, args.seed, run.device, args.initializer_range)
+    torch.manual_seed(args.seed + (0 if args.same_seed else run.world.rank))  # For dropout. A checkpoint's outranks it.
 
-    replicas = run.world.size // args.tp
+    together = args.tp * args.cp
+    replicas = run.world.size // together
     global_batch = args.global_batch_size or saved.get("global_batch") or args.train_batch_size * replicas
-    micro_batch, accumulation = split_batch(global_batch, replicas, args.train_batch_size)
+    micro_batch, accumulation = split_batch(global_batch, replicas, args.largest_micro_batch)
     run.say(f"Global batch: {global_batch} = {replicas} ranks x {micro_batch} x {accumulation} accumulated")
     run.describe(global_batch_size=global_batch)
 
@@ -66,5 +75,6 @@ def resume_or_initialise(run: Run, args: argparse.Namespace, model: Llama) -> St
         if saved.get(name, value) != value:
             run.warn(name, f"the flags change the {name} from the checkpoint's {saved[name]} to {value}")
         run.track(**{name: _Setting(value)})
-    world_sizes = [ranks * args.tp for ranks in divisors(global_batch)]
-    return Start(global_batch, micro_batch, accumulation, world_sizes, from_pretrained)
+    world_sizes = [ranks * together for ranks in divisors(global_batch) if ranks * args.cp % args.ep == 0]
+    at_chance = family_of(model.shape).starts_at_chance
+    return Start(global_batch, micro_batch, accumulation, world_sizes, from_pretrained, at_chance, together)

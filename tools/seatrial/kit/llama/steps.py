@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""What surrounds one step of a Llama."""
+"""What surrounds one step of a language model."""
 
 import argparse
 import contextlib

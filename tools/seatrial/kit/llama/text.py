@@ -34,7 +34,9 @@ class Text:
     def next(self) -> torch.Tensor:
         """Sequences on the device, each one token longer than the context."""
         batch = self._read() if self._ahead is None else self._ahead
-        self._ahead, self._position = None, self._batches.position()
+        self._position = self._batches.position()
+        # A step early, so that a stream's ranks have compared their passes by the time `is_used_up` asks.
+        self._ahead = self._read() if self._args.epochs else None
         return batch
 
     def is_used_up(self) -> bool:
@@ -92,7 +94,9 @@ def validation_loss(
                 run.check(Check("validation", SKIP, "too little text is held out to give every rank a batch"))
             return {}
         on_device = (data.to_device(batch, run.world.device) for batch in held_out)
+        model.eval()
         own = torch.stack([model(batch[:, :-1], batch[:, 1:]) for batch in on_device]).mean().item()
+        model.train()
         loss = sum(gather(own)) / run.world.size
     run.say(f"Batch {step} Validation loss: {loss:.5f}")
     return {"validation_loss": loss}

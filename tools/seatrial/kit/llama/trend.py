@@ -5,7 +5,9 @@
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+
+import torch
 
 from seatrial.results.result import SKIP, Check
 
@@ -14,27 +16,35 @@ _FEWEST_STEPS = 6
 _FIRST_LOSS_MARGIN = 1.0
 
 
-@dataclass
 class LossTrend:
     """The first and the latest losses. It goes into checkpoints, so a resumed run is judged whole."""
 
-    losses: list[float] = field(default_factory=list)
+    def __init__(self, losses: Iterable[float] = ()) -> None:
+        self._losses: list[float | torch.Tensor] = list(losses)
 
-    def add(self, loss: float) -> None:
-        self.losses.append(loss)
-        del self.losses[_WINDOW:-_WINDOW]
+    @property
+    def losses(self) -> list[float]:
+        """Only now are they read from the device."""
+        return [float(loss) for loss in self._losses]
+
+    def add(self, loss: float | torch.Tensor) -> None:
+        self._losses.append(loss)
+        del self._losses[_WINDOW:-_WINDOW]
 
     def state_dict(self) -> list[float]:
         return self.losses
 
     def load_state_dict(self, losses: list[float]) -> None:
-        self.losses = losses
+        self._losses = list(losses)
 
-    def checks(self, vocabulary: int, *, pretrained: bool = False) -> list[Check]:
+    def checks(self, vocabulary: int, *, pretrained: bool = False, at_chance: bool = True) -> list[Check]:
         if pretrained:
             detail = f"from {self.losses[0]:.3f} to {self.losses[-1]:.3f}; trained weights need not get better"
             return [Check("first loss", SKIP, "not a random start"), Check("loss falls", SKIP, detail)]
         first, expected = self.losses[0], math.log(vocabulary)
+        if not at_chance:
+            detail = f"{first:.3f}; this model's initial weights promise no particular one"
+            return [Check("first loss", SKIP, detail), self._fall()]
         near = abs(first - expected) < _FIRST_LOSS_MARGIN
         return [Check.of("first loss", near, f"{first:.3f}, and ln(vocabulary) is {expected:.3f}"), self._fall()]
 

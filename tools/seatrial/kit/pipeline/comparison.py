@@ -10,8 +10,8 @@ from seatrial.base.console import some
 from seatrial.distributed.device import memory_for_rank
 from seatrial.distributed.runtime import gather
 from seatrial.models import parity
+from seatrial.models.build import plain_model
 from seatrial.models.llama.stages import Pipeline
-from seatrial.models.llama.weights import plain_llama
 from seatrial.results.result import SKIP, Check
 from seatrial.training.loop import Run
 
@@ -28,7 +28,7 @@ def compare_with_unsplit(
     if not all(gather(4 * (2 * shape.parameters + activations) < room / 2)):
         return Check(name, SKIP, "the unsplit model does not fit on one rank. Compare with a smaller --model.")
     with run.busy():
-        reference, expected_loss = plain_llama(shape, args.seed, world.device), 0.0
+        reference, expected_loss = plain_model(shape, args.seed, world.device), 0.0
         for tokens in batch.split(args.train_batch_size):
             part = parity.plain_loss(reference, tokens) * len(tokens) / len(batch)
             part.backward()

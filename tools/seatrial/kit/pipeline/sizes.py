@@ -9,6 +9,7 @@ import msgspec
 
 from seatrial.base.errors import UsageError
 from seatrial.data import text
+from seatrial.models.families import family_of
 from seatrial.models.llama.stages import require_feasible, stage_count
 from seatrial.spec.preset import Shape
 from seatrial.training.loop import Run
@@ -25,6 +26,7 @@ class Sizes:
 
 def fit_to_ranks(run: Run, args: argparse.Namespace, shape: Shape, schedules: list[str], *, may_deepen: bool) -> Sizes:
     """Refuses sizes that one of the schedules cannot run."""
+    family_of(shape).require(shape, "pipeline stages")
     ranks = run.world.size
     stages = max(stage_count(schedule, ranks) for schedule in schedules)
     if shape.num_layers < stages and may_deepen:

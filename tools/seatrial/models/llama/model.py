@@ -4,12 +4,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from seatrial.models.llama.loss import chunked_cross_entropy
+from seatrial.models.family import Model
+from seatrial.models.loss import chunked_cross_entropy
 from seatrial.models.matmul import Linear
 from seatrial.spec.preset import Shape
 
@@ -34,6 +36,18 @@ def rotate(heads: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
+class CausalMix(nn.Module):
+    """Attention between its projections, on (batch, context, heads, head width). It needs whole sequences."""
+
+    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        q, k, v = (heads.transpose(1, 2) for heads in (rotate(q, table), rotate(k, table), v))
+        if q.dtype == torch.float32 and not q.is_cpu:
+            # Only the 16-bit kernels take grouped heads. The one that is left keeps all context x context scores.
+            k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
+        return mixed.transpose(1, 2)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -41,6 +55,7 @@ class Attention(nn.Module):
         self.q_proj = Linear(shape.hidden_width, shape.hidden_width, bias=False)
         self.k_proj = Linear(shape.hidden_width, shape.kv_heads * shape.head_width, bias=False)
         self.v_proj = Linear(shape.hidden_width, shape.kv_heads * shape.head_width, bias=False)
+        self.mix = CausalMix()
         self.o_proj = Linear(shape.hidden_width, shape.hidden_width, bias=False)
 
     def forward(self, hidden: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
@@ -48,12 +63,7 @@ class Attention(nn.Module):
         q, k, v = (
             each(hidden).unflatten(-1, (-1, self.head_width)) for each in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k, v = (heads.transpose(1, 2) for heads in (rotate(q, table), rotate(k, table), v))
-        if q.dtype == torch.float32 and not q.is_cpu:
-            # Only the 16-bit kernels take grouped heads. The one that is left keeps all context x context scores.
-            k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-        output: torch.Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        output: torch.Tensor = self.o_proj(self.mix(q, k, v, table).flatten(2))
         return output
 
 
@@ -83,27 +93,36 @@ class Block(nn.Module):
         return output
 
 
-class Llama(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape = shape.completed()
+def predict(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor | None) -> torch.Tensor:
+    return F.linear(hidden, weight) if targets is None else chunked_cross_entropy(hidden, weight, targets)
+
+
+class Head(nn.Linear):
+    """The loss is worked out inside its call, so that FSDP can gather and reduce it on its own."""
+
+    def forward(self, input: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+        return predict(input, self.weight, targets)
+
+
+class Llama(Model):
+    def __init__(self, shape: Shape, block: Callable[[Shape], nn.Module] = Block) -> None:
+        super().__init__(shape := shape.completed())
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.hidden_width)
-        self.layers = nn.ModuleDict({str(index): Block(shape) for index in range(shape.num_layers)})
+        self.layers = nn.ModuleDict({str(index): block(shape) for index in range(shape.num_layers)})
         self.norm = nn.RMSNorm(shape.hidden_width, shape.norm_eps)
         # A tied model has no second tensor at all, so sharding and loading cannot untie it.
-        self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.hidden_width, shape.vocab_size, bias=False)
-
-    @property
-    def output_weight(self) -> torch.Tensor:
-        return (self.lm_head or self.embed_tokens).weight
+        self.lm_head = None if shape.tie_embeddings else Head(shape.hidden_width, shape.vocab_size, bias=False)
 
     def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
-        """The logits; or, given `targets`, the mean loss."""
         table = rotary_table(self.shape, tokens.shape[1], tokens.device)
         hidden = self.embed_tokens(tokens)
         for block in self.layers.values():
             hidden = block(hidden, table)
+        return self.predict(hidden, targets)
+
+    def predict(self, hidden: torch.Tensor, targets: torch.Tensor | None) -> torch.Tensor:
         hidden = self.norm(hidden)
-        if targets is None:
-            return F.linear(hidden, self.output_weight)
-        return chunked_cross_entropy(hidden, self.output_weight, targets)
+        output: torch.Tensor = (
+            self.lm_head(hidden, targets) if self.lm_head else predict(hidden, self.embed_tokens.weight, targets)
+        )
+        return output

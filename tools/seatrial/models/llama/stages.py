@@ -14,7 +14,7 @@ from torch.distributed import pipelining
 from seatrial.base.errors import UsageError
 from seatrial.distributed.runtime import world
 from seatrial.models.llama.model import Llama, rotary_table
-from seatrial.models.llama.weights import empty_llama, initialise
+from seatrial.models.weights import draw_weights
 from seatrial.spec.preset import Shape
 
 # Each schedule's class, and the stages that it puts on one rank.
@@ -71,7 +71,8 @@ class Pipeline:
     def __init__(self, shape: Shape, schedule: str, microbatches: int, seed: int) -> None:
         here, count = world(), stage_count(schedule, world().size)
         self._is_first, self._is_last, self._microbatches = here.rank == 0, here.rank == here.size - 1, microbatches
-        self.model = model = empty_llama(shape)
+        with torch.device("meta"):
+            self.model = model = Llama(shape)
         own = {
             index: range(index * shape.num_layers // count, (index + 1) * shape.num_layers // count)
             for index in range(here.rank, count, here.size)
@@ -83,7 +84,7 @@ class Pipeline:
                 if id(child) not in used and child is not model.layers:
                     delattr(parent, name)
         model.to_empty(device=here.device)
-        initialise(model, seed, here.device)
+        draw_weights(model, seed, here.device)
 
         # Tied embeddings lie on the first and the last rank, which add up their gradients.
         self._tied_ends = _end_ranks() if shape.tie_embeddings and here.size > 1 else None

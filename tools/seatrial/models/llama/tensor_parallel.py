@@ -6,21 +6,19 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
     RowwiseParallel,
     SequenceParallel,
+    parallelize_module,
 )
 
-from seatrial.distributed.device import CPU
-from seatrial.distributed.fsdp import wrap_model_for_fsdp
 from seatrial.distributed.layout import Layout
-from seatrial.distributed.runtime import world
+from seatrial.distributed.meshes import dense_mesh
 from seatrial.models.llama.model import Llama
-from seatrial.models.llama.weights import empty_llama
 from seatrial.spec.preset import Shape
 
 
@@ -32,6 +30,14 @@ class _Replicated(ParallelStyle):
             return DTensor.from_local(inputs[0], mesh, [Replicate()], run_check=False)
 
         return distribute_module(module, device_mesh, None, enter, lambda _module, output, _mesh: output.to_local())
+
+
+class _ByVocabulary(ParallelStyle):
+    """Only the weight is split. The loss does its own collectives."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        module.weight = nn.Parameter(distribute_tensor(module.get_parameter("weight"), device_mesh, [Shard(0)]))
+        return module
 
 
 def tensor_parallel_plan(shape: Shape, sequence_parallel: bool) -> dict[str, ParallelStyle]:
@@ -52,17 +58,14 @@ def tensor_parallel_plan(shape: Shape, sequence_parallel: bool) -> dict[str, Par
         plan[f"layers.*.{name}"] = ColwiseParallel()
     for name in ("self_attn.o_proj", "mlp.down_proj"):
         plan[f"layers.*.{name}"] = RowwiseParallel(output_layouts=between)
-    return plan | ({} if shape.tie_embeddings else {"lm_head": ColwiseParallel()})
+    return plan | ({} if shape.tie_embeddings else {"lm_head": _ByVocabulary()})
 
 
-def sharded_llama(shape: Shape, layout: Layout, **options: Any) -> Llama:
-    """Built on the meta device and sharded there, so no rank ever holds it whole. Its weights are not set yet."""
-    model = wrap_model_for_fsdp(
-        empty_llama(shape),
-        sharding_strategy="hybrid",
-        shard_size=layout.shards,
-        tp=layout.tp,
-        tp_plan=tensor_parallel_plan(shape, layout.sequence_parallel),
-        **options,
-    )
-    return model.to_empty(device=CPU if options.get("cpu_offload") else world().device)
+def split_tensors(model: Llama, layout: Layout) -> None:
+    parallelize_module(model, dense_mesh(layout)["tp"], tensor_parallel_plan(model.shape, layout.sequence_parallel))
+
+
+def tensor_sizes(shape: Shape, context: int, asked: Layout) -> dict[str, int]:
+    sizes = {"query heads": shape.num_heads, "kv heads": shape.kv_heads, "intermediate units": shape.intermediate_size}
+    stretch = {"context tokens": context // asked.cp} if asked.sequence_parallel and context >= asked.cp else {}
+    return sizes | {"vocabulary entries": shape.vocab_size} | stretch

@@ -1,0 +1,131 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The shape of a `transformers` model: its config, and sizes that are counted on the model itself."""
+
+import json
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from seatrial.base.errors import UsageError, import_extra, suggestion
+from seatrial.distributed.fsdp import listed_modules
+from seatrial.models.family import Config
+from seatrial.models.llama.config import CONFIG_KEYS
+from seatrial.spec.preset import MAX_LAYERS, MODEL_TYPES, Shape
+
+
+class LibraryShape(Shape, frozen=True, kw_only=True):
+    model_type: str  # type: ignore[assignment]
+    config: str
+    """As JSON."""
+    counted: int
+    largest_block: int
+    multiplied: int
+    """The weights that each token is multiplied with."""
+
+    def completed(self) -> "LibraryShape":
+        return self
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        sizes = ("model_type", "vocab_size", "hidden_width", "num_layers", "num_heads", "parameters")
+        return {name: getattr(self, name) for name in sizes}
+
+    @property
+    def experts(self) -> int:
+        """None that seatrial could place."""
+        return 0
+
+    @property
+    def experts_per_token(self) -> int:
+        return 0
+
+    @property
+    def block_parameters(self) -> int:
+        return self.largest_block
+
+    @property
+    def parameters(self) -> int:
+        return self.counted
+
+    def flops_per_token(self, context: int) -> int:
+        return 6 * self.multiplied + 12 * self.num_layers * self.hidden_width * context
+
+
+def library() -> ModuleType:
+    return import_extra("transformers", "hub")
+
+
+def default_config(model_type: str) -> Any:
+    known = library().models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if model_type not in known:
+        raise UsageError(
+            f"{model_type} is not one of {', '.join(MODEL_TYPES)}, nor a causal model of transformers"
+            f" {library().__version__}.{suggestion(model_type, [*MODEL_TYPES, *known])}"
+        )
+    return library().CONFIG_MAPPING[model_type]()
+
+
+def meta_model(config: str) -> Any:
+    settings = json.loads(config)
+    parsed = library().CONFIG_MAPPING[settings["model_type"]].from_dict(settings | {"use_cache": False})
+    with torch.device("meta"):
+        return library().AutoModelForCausalLM.from_config(parsed, dtype=torch.float32)
+
+
+def read_config(config: Config) -> LibraryShape:
+    kind, text = str(config.get("model_type")), json.dumps(config)
+    default_config(kind)
+    if isinstance(layers := config.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
+        raise UsageError(f"{layers} layers are more than the {MAX_LAYERS} that seatrial takes")
+    try:
+        model = meta_model(text)
+    except Exception as error:  # The library raises many kinds, some of them its own.
+        raise UsageError(f"transformers cannot build this {kind}: {' '.join(str(error).split())}") from None
+    sizes = model.config.get_text_config()
+    if kind in library().models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder"):
+        raise UsageError(f"this {kind} is no causal model: it would see the tokens that it is to predict")
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    blocks = [sum(each.numel() for each in block.parameters()) for block in listed_modules(model)]
+    heads = _size(sizes, "num_attention_heads") or 1
+    return LibraryShape(
+        model_type=kind,
+        vocab_size=sizes.vocab_size,
+        hidden_width=head.shape[1],
+        num_layers=len(blocks),
+        num_heads=heads,
+        num_key_value_heads=_size(sizes, "num_key_value_heads") or heads,
+        intermediate_size=_size(sizes, "intermediate_size") or 4 * head.shape[1],
+        tie_embeddings=embedding is head,
+        config=text,
+        counted=sum(each.numel() for each in model.parameters()),
+        largest_block=max(blocks),
+        multiplied=sum(blocks) - _idle_experts(model, sizes) + head.numel(),
+    )
+
+
+def config_for(model_type: str, shape: Shape, context: int, settings: Mapping[str, Any]) -> Config:
+    """The library's defaults, with those of `shape`'s sizes that this type has, and then `settings`."""
+    defaults = default_config(model_type)
+    wanted = {theirs: getattr(shape, ours) for ours, theirs in CONFIG_KEYS.items() if ours != "norm_eps"}
+    wanted |= {"num_key_value_heads": shape.kv_heads, "max_position_embeddings": context}
+    wanted |= {"head_dim": shape.head_width} if "head_dim" in defaults.to_dict() else {}
+    config = {defaults.attribute_map.get(key, key): value for key, value in wanted.items() if hasattr(defaults, key)}
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if isinstance(token := getattr(defaults, key, None), int) and token >= shape.vocab_size:
+            config[key] = None
+    return config | dict(settings) | {"model_type": model_type}
+
+
+def _size(config: Any, name: str) -> int | None:
+    """Some models have one for each layer."""
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) else None
+
+
+def _idle_experts(model: Any, config: Any) -> int:
+    chosen = _size(config, "num_experts_per_tok")
+    stacks = (each for name, each in model.named_parameters() if ".experts." in name and each.dim() == 3)
+    return sum(each[chosen:].numel() for each in stacks) if chosen else 0

@@ -1,0 +1,157 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What an FSDP run will need, worked out before anything is allocated."""
+
+import argparse
+import os
+from dataclasses import dataclass, replace
+
+import torch
+
+from seatrial.base.console import size_text
+from seatrial.base.errors import UsageError
+from seatrial.cluster.ranks import detect_ranks
+from seatrial.distributed import device as devices
+from seatrial.distributed.layout import Layout, choose_layout, divisors, split_batch
+from seatrial.models.families import family_of
+from seatrial.models.loss import chunk_rows
+from seatrial.spec.preset import Recompute, Shape
+
+_PLANNED_RANKS_PER_HOST, _PLANNED_GIB = 8, 80
+_USABLE_SHARE = 0.8  # The rest is for the runtime, the collectives' buffers, fragments, and the estimate's error.
+_RECOMPUTED: dict[Recompute, str] = {False: "nothing", "selective": "all but products and attention", True: "all"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    shape: Shape
+    layout: Layout
+    bf16: bool
+    on_cpu: bool
+    context: int
+    micro_batch: int
+    recompute: Recompute
+    offloads_weights: bool
+    offloads_activations: bool
+    saves: bool
+
+    @property
+    def memory(self) -> dict[str, float]:
+        """Bytes on one rank's device, by purpose."""
+        shape, layout, width = self.shape, self.layout, 2 if self.bf16 else 4
+        tokens = self.micro_batch * self.context / layout.cp
+        numbers = family_of(shape).activations(shape, layout)
+        kept = {False: numbers.block, "selective": numbers.block_input + numbers.costly, True: numbers.block_input}
+        waiting = 0 if self.offloads_activations else shape.num_layers * kept[self.recompute]
+        words = shape.vocab_size // layout.tp
+        logits = 3 * tokens if numbers.has_all_logits else min(tokens, chunk_rows(words, self.on_cpu))
+        outside_blocks = max(0, shape.parameters - shape.num_layers * shape.block_parameters)
+        block = shape.block_parameters - shape.experts * shape.feed_forward_parameters * (1 - 1 / layout.ep)
+        shard = shape.parameters / layout.shards / layout.tp
+        memory = {
+            # fp32 weights, gradients and Adam's two moments.
+            "weights and optimizer": 0 if self.offloads_weights else 16 * shard,
+            "gathered weights": (outside_blocks + 2 * block) / layout.tp * (width + 4),
+            "activations": tokens * width * (waiting + numbers.block),
+            "loss": (logits + shape.hidden_width) * words * (4 + width),
+        }
+        return memory | ({"checkpoint copy": 12 * shard} if self.on_cpu and self.saves else {})
+
+    @property
+    def total(self) -> float:
+        return sum(self.memory.values())
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {size_text(size)}" for name, size in self.memory.items())
+        return (
+            f"Parameters: {self.shape.parameters:,}\nModel: {self.shape.model_type}, as {family_of(self.shape).name}\n"
+            f"Mesh: {self.layout}\nMicro-batch: {self.micro_batch} x {self.context} tokens,"
+            f" recomputing {_RECOMPUTED[self.recompute]}\n"
+            f"Estimated memory per rank: {size_text(self.total)} in {'bf16' if self.bf16 else 'fp32'} ({parts})"
+        )
+
+    def fitted(self, room: float, *, may_recompute_less: bool) -> "Plan":
+        """For a device of `room` bytes. Neither the recomputation nor the micro-batch changes what is computed."""
+        lighter = (replace(self, recompute=how) for how in _RECOMPUTED if may_recompute_less)
+        plan = next((each for each in lighter if each.total <= _USABLE_SHARE * room), self)
+        if plan.total <= room or self.on_cpu:
+            return plan
+        smaller = (replace(plan, micro_batch=size) for size in reversed(divisors(plan.micro_batch)))
+        return next((each for each in smaller if each.total <= _USABLE_SHARE * room), replace(plan, micro_batch=1))
+
+    def require_fit(self, device: torch.device, ranks_on_host: int) -> None:
+        # Activations are the roughest part of the estimate, so only half of them count here.
+        least = self.memory["weights and optimizer"] + self.memory["gathered weights"] + self.memory["activations"] / 2
+        room = devices.memory_for_rank(device, ranks_on_host)
+        if least > room:
+            raise UsageError(
+                f"this run needs at least {size_text(least)} on each rank, which has {size_text(room)}. Use more ranks,"
+                " --activation_checkpointing 1, or a smaller model, context or batch; --plan shows the effect."
+            )
+
+
+def make_plan(
+    args: argparse.Namespace, shape: Shape, size: int, ranks_per_host: int, *, on_cpu: bool, bf16: bool
+) -> Plan:
+    """With "auto" it recomputes all, until it is `fitted`."""
+    layout = _layout(args, shape, size, ranks_per_host)
+    micro_batch = args.train_batch_size
+    if args.global_batch_size:
+        micro_batch, _ = split_batch(args.global_batch_size, layout.data_parallel, micro_batch)
+    return Plan(
+        shape=shape,
+        layout=layout,
+        bf16=bf16,
+        on_cpu=on_cpu,
+        context=args.max_context_width,
+        micro_batch=micro_batch,
+        recompute=args.activation_checkpointing == "auto" or args.activation_checkpointing,
+        offloads_weights=bool(args.cpu_offload) and not on_cpu,
+        offloads_activations=bool(args.offload_activations) and not on_cpu,
+        saves=bool(args.checkpoint_freq),
+    )
+
+
+def _layout(args: argparse.Namespace, shape: Shape, size: int, ranks_per_host: int) -> Layout:
+    family, asked = (
+        family_of(shape),
+        Layout(tp=args.tp, sequence_parallel=args.sequence_parallel, cp=args.cp, ep=args.ep),
+    )
+    sizes = {}
+    for flag in (flag for flag in ("tp", "cp", "ep") if getattr(asked, flag) > 1):
+        family.require(shape, f"--{flag}")
+        sizes[f"split_by_{flag}"] = family.splits[flag].sizes(shape, args.max_context_width, asked)
+    if args.fp8:
+        family.require(shape, "--fp8")
+    return choose_layout(
+        size,
+        ranks_per_host,
+        strategy=args.sharding_strategy,
+        shard_size=args.shard_size,
+        tp=args.tp,
+        sequence_parallel=args.sequence_parallel,
+        cp=args.cp,
+        ep=args.ep,
+        **sizes,
+    )
+
+
+def plan_ahead(args: argparse.Namespace, shape: Shape) -> Plan:
+    """For `--plan`. A cluster that is not there has 8 accelerators of 80 GiB a host, unless the flags say otherwise."""
+    ranks = detect_ranks(os.environ)
+    if args.world_size:
+        size, on_a_host = args.world_size, min(args.world_size, _PLANNED_RANKS_PER_HOST)
+        on_cpu, room = args.device == devices.CPU.type, float(_PLANNED_GIB << 30)
+        native = not on_cpu
+    else:
+        device, _ = devices.choose_device(args.device, ranks, os.environ)
+        size, on_a_host = ranks.size, ranks.local_size
+        on_cpu, room = device == devices.CPU, devices.memory_for_rank(device, on_a_host)
+        native = devices.has_native_bf16(device)
+    plan = make_plan(args, shape, size, on_a_host, on_cpu=on_cpu, bf16=native if args.bf16 is None else args.bf16)
+    return fit_to_flags(plan, args, room)
+
+
+def fit_to_flags(plan: Plan, args: argparse.Namespace, room: float) -> Plan:
+    stated = args.device_memory and args.device_memory * (1 << 30)
+    return plan.fitted(stated or room, may_recompute_less=args.activation_checkpointing == "auto")
