@@ -47,7 +47,7 @@ def test_disjoint_hosts_run_at_once_each_under_its_own_limit(monkeypatch):
 
 def test_preemptions_do_not_use_up_retries_and_earlier_failures_do():
     def attempts(earlier_kind):
-        row = {"run_id": "7", "kind": earlier_kind, "cause": "x", "blamed_hosts": []}
+        row = {"run_id": "7", "kind": earlier_kind, "cause": "x", "blamed_hosts": [], "step": None}
         script(f"{earlier_kind}/attempts.jsonl", (json.dumps(row) + "\n") * 3)
         env = {"SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": 3, "SEATRIAL_OUTPUT_DIR": earlier_kind}
         seatrial("launch", "--auto-retry", 3, "bash", "-c", "[ $SEATRIAL_ATTEMPT = 1 ]", env=env, code=None)

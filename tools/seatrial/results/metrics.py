@@ -71,7 +71,7 @@ def rewind(path: Path, last_step: float = math.inf) -> None:
         return
     with atomic_writer(path) as kept:
         for row in read_rows(path):
-            if row.get("step", 0) <= last_step:
+            if (row.get("step") or 0) <= last_step:  # An attempt that never began to train has none.
                 kept.write(json.dumps(row | {"format": FORMAT}).encode() + b"\n")
             else:
                 append_row(path.with_suffix(".replaced.jsonl"), row)

@@ -89,7 +89,7 @@ spec:
                   value: "1"
                 - name: TORCH_NCCL_ENABLE_MONITORING
                   value: "1"
-                - name: TORCH_NCCL_TRACE_BUFFER_SIZE
+                - name: TORCH_FR_BUFFER_SIZE
                   value: "20000"
                 - name: TORCH_NCCL_DUMP_ON_TIMEOUT
                   value: "1"
