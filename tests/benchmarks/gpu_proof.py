@@ -99,6 +99,7 @@ def main():
         proof.case("ddp", DDP, "--dataset=digits", "--total_epochs=2", f"--checkpoint_path={proof.folder}/snapshot.pt")
         proof.case("pipeline", PIPELINE, "--max_steps=2", "--max_context_width=32")
         proof.case("offload", FSDP, *SMALL, "--cpu_offload=1", "--offload_activations=1", like=plain)
+        proof.case("experts", FSDP, *SMALL, "--model=moe_debug", "--activation_checkpointing=selective")
         retrying = (*SEATRIAL, "launch", "-n1", "--auto-retry=1", sys.executable)
         killed = ("--checkpoint_freq=2", "--inject=kill:rank=0,step=6")
         proof.case("resume", FSDP, *SMALL, *killed, launcher=retrying, like=plain)

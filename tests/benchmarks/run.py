@@ -13,9 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from seatrial.distributed.device import CPU, device_name, has_native_bf16
+from seatrial.distributed.device import CPU, cpu_fact, device_name, has_native_bf16
+from seatrial.models import matmul
 from tests.cluster.labs import FASHION
-from tests.support import FSDP, SEATRIAL, free_port, result_of, rows_of, run, script, seatrial
+from tests.support import DDP, FSDP, SEATRIAL, free_port, result_of, rows_of, run, script, seatrial
 
 HERE = Path(__file__).parent
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
@@ -25,6 +26,12 @@ LLAMA += ["--num_key_value_heads=2", "--intermediate_size=1024"]
 LLAMA += ["--max_context_width=512", "--train_batch_size=4", "--lr=1e-4", "--checkpoint_freq=0"]
 TINY = ("--hidden_width=32", "--num_layers=1", "--max_context_width=16", "--bf16=0", "--checkpoint_freq=0", "--lr=1e-2")
 STEPS = 6
+WITHOUT_ONEDNN = """
+import runpy, sys
+from seatrial.models import matmul
+matmul._PREFERS_ONEDNN = False
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
 MEASURE = """
 import resource, subprocess, sys, time
 began = time.perf_counter()
@@ -36,6 +43,14 @@ print([time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
 def ours(case, *flags):
     folder = tempfile.mkdtemp(dir=".")
     seatrial("run", case, *ON_TWO, *flags, f"--output_dir={folder}", timeout=900)
+    return folder
+
+
+def as_on_other_cpus(case, *flags):
+    folder, program = tempfile.mkdtemp(dir="."), script("without_onednn.py", WITHOUT_ONEDNN)
+    seatrial(
+        "launch", "-n2", sys.executable, program, case, "--device=cpu", *flags, f"--output_dir={folder}", timeout=900
+    )
     return folder
 
 
@@ -69,33 +84,41 @@ def ddp():
     Path("FashionMNIST/raw").mkdir(parents=True, exist_ok=True)
     for path in source.glob("*.gz"):
         Path("FashionMNIST/raw", path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-    folder = ours(
-        "ddp",
-        "--dataset=fashion-mnist",
-        "--data_dir=.",
-        "--total_epochs=2",
-        "--save_every=2",
-        "--checkpoint_path={output_dir}/s.pt",
-    )
-    yield (
-        "DDP samples/s",
-        rows_of(folder)[-1]["samples_per_second"],
-        printed(*TORCHRUN, HERE / "stock_ddp.py", ".")["samples_per_second"],
-    )
+    flags = ("--dataset=fashion-mnist", "--data_dir=.", "--total_epochs=2", "--save_every=2")
+    flags += ("--checkpoint_path={output_dir}/s.pt",)
+    folder, stock = ours("ddp", *flags), printed(*TORCHRUN, HERE / "stock_ddp.py", ".")["samples_per_second"]
+    yield "DDP samples/s", rows_of(folder)[-1]["samples_per_second"], stock
+    if matmul._PREFERS_ONEDNN:
+        yield "DDP samples/s, without oneDNN", rows_of(as_on_other_cpus(DDP, *flags))[-1]["samples_per_second"], stock
 
 
-def fsdp(bf16=0):
-    folder, name = ours("fsdp", *LLAMA, f"--bf16={bf16}", f"--max_steps={STEPS}"), "bf16" if bf16 else "fp32"
+def against_transformers(what, *model, bf16):
+    flags, name = (*LLAMA, *model, f"--bf16={bf16}", f"--max_steps={STEPS}"), "bf16" if bf16 else "fp32"
+    if bf16 and not has_native_bf16(CPU):
+        print("bf16 is left out: this CPU only emulates it", file=sys.stderr)
+        return
+    folder = ours("fsdp", *flags)
     summary, stock = result_of(folder)["summary"], printed(*TORCHRUN, HERE / "stock_fsdp.py", folder)
-    yield f"FSDP tokens/s, {name}", summary["tokens_per_second"], stock["tokens_per_second"]
-    yield f"FSDP peak MiB a rank, {name}", summary["peak_memory_bytes"] / 2**20, stock["peak_memory_bytes"] / 2**20
+    yield f"{what} tokens/s, {name}", summary["tokens_per_second"], stock["tokens_per_second"]
+    if matmul._PREFERS_ONEDNN and not bf16:
+        plain = result_of(as_on_other_cpus(FSDP, *flags))["summary"]
+        yield f"{what} tokens/s, fp32, without oneDNN", plain["tokens_per_second"], stock["tokens_per_second"]
+    yield f"{what} peak MiB a rank, {name}", summary["peak_memory_bytes"] / 2**20, stock["peak_memory_bytes"] / 2**20
+
+
+def fsdp():
+    yield from against_transformers("FSDP", bf16=0)
 
 
 def bf16():
-    if has_native_bf16(CPU):
-        yield from fsdp(1)
-    else:
-        print("bf16 is left out: this CPU only emulates it", file=sys.stderr)
+    yield from against_transformers("FSDP", bf16=1)
+
+
+def experts():
+    for precision in (0, 1):
+        yield from against_transformers(
+            "Mixtral", "--model=moe_debug", "--num_local_experts=8", "--ep=2", bf16=precision
+        )
 
 
 def commands():
@@ -161,7 +184,8 @@ def scaling():
 
 
 SECTIONS = {
-    section.__name__: section for section in (ddp, fsdp, bf16, commands, recovery, checkpoint, logging, scaling)
+    section.__name__: section
+    for section in (ddp, fsdp, bf16, experts, commands, recovery, checkpoint, logging, scaling)
 }
 
 
@@ -177,7 +201,10 @@ def main():
     args = parser.parse_args()
     if strangers := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {', '.join(strangers)}")
-    print(f"{device_name(CPU)}, {os.cpu_count()} cores; median (least to most) of {args.rounds} rounds\n")
+    generation = f"family {cpu_fact('cpu family')}, model {cpu_fact('model')}"
+    print(
+        f"{device_name(CPU)} ({generation}), {os.cpu_count()} cores; median (least to most) of {args.rounds} rounds\n"
+    )
     print("| measure | seatrial | baseline | ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

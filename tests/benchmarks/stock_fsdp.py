@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""The usual FSDP2 recipe: transformers' Llama under fully_shard, default AdamW and gradient clipping.
+"""The usual FSDP2 recipe: transformers' model under fully_shard, default AdamW and gradient clipping.
 
 It takes the folder of a run of ours, and trains that model on that kind of device, with the same batch and precision.
 """
@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 result = json.loads(Path(sys.argv[1], "result.json").read_text())
 ours, device = types.SimpleNamespace(**result["config"]), result["topology"]["device"]
@@ -27,7 +27,11 @@ if device != "cpu":
 dist.init_process_group(
     ",".join(f"{each}:{dist.get_default_backend_for_device(each)}" for each in sorted({"cpu", device}))
 )
-config = LlamaConfig(
+mixture = ("num_local_experts", "num_experts_per_tok", "router_aux_loss_coef") if ours.num_local_experts else ()
+config = AutoConfig.for_model(
+    "mixtral" if mixture else "llama",
+    **{name: getattr(ours, name) for name in mixture},
+    **({"output_router_logits": True} if mixture else {}),
     vocab_size=ours.vocab_size,
     hidden_size=ours.hidden_width,
     intermediate_size=ours.intermediate_size,
@@ -38,7 +42,7 @@ config = LlamaConfig(
     use_cache=False,
 )
 with torch.device(device):
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
 if ours.activation_checkpointing:
     model.gradient_checkpointing_enable({"use_reentrant": False})
 mesh = init_device_mesh(device, (dist.get_world_size(),))
