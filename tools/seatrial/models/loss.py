@@ -16,6 +16,7 @@ from seatrial.models.matmul import product, weight_gradient
 
 _LOGITS_ON_CPU, _LOGITS_ON_ACCELERATOR = 1 << 23, 1 << 28
 _ROW_MULTIPLE = 128
+_NUMBERS_IN_CACHE = 1 << 18
 
 
 def chunk_rows(vocabulary: int, on_cpu: bool) -> int:
@@ -38,6 +39,38 @@ def chunked_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, targets: t
     return loss
 
 
+def _in_cache(matrix: torch.Tensor) -> list[slice]:
+    """Stretches of rows. On a CPU, their fp32 copies stay in the cache; a whole one would be fresh memory."""
+    step = max(1, _NUMBERS_IN_CACHE // matrix.shape[1]) if matrix.is_cpu else len(matrix)
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def _turn_into_errors(scores: torch.Tensor, targets: torch.Tensor, is_ours: torch.Tensor, group: Any) -> torch.Tensor:
+    """In place, into softmax minus one-hot. Returns the log of each row's sum of exponentials."""
+    log_sums = []
+    for rows in [slice(None)] if group else _in_cache(scores):
+        exact = scores[rows].float()
+        largest = exact.amax(1, keepdim=True)
+        log_sum = largest - torch.softmax(exact, 1, out=exact).amax(1, keepdim=True).log()
+        if group:  # So far, these are the odds among this rank's words.
+            own, log_sum = log_sum, log_sum.new_empty(dist.get_world_size(group), *log_sum.shape)
+            dist.all_gather(list(log_sum), own, group)
+            log_sum = log_sum.logsumexp(0)
+            exact.mul_((own - log_sum).exp())
+        scores[rows] = exact.scatter_add_(1, targets[rows], -is_ours[rows].float())
+        log_sums.append(log_sum)
+    return torch.cat(log_sums)
+
+
+def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
+    """In fp32."""
+    if total is None:
+        return part.float()
+    for rows in [slice(None)] if part.dtype == total.dtype else _in_cache(part):
+        total[rows].add_(part[rows])
+    return total
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -52,24 +85,15 @@ class _Loss(torch.autograd.Function):
         rows = chunk_rows(words, hidden.is_cpu)
         for start in range(0, count, rows):
             chunk = slice(start, start + rows)
-            scores = product(hidden[chunk], weight.T).float()
-            largest = scores.amax(1, keepdim=True)
+            scores = product(hidden[chunk], weight.T)
+            right = scores.gather(1, targets[chunk]).float() * is_ours[chunk]
+            log_sums = _turn_into_errors(scores, targets[chunk], is_ours[chunk], group)
             if group:
-                dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-            right = scores.sub_(largest).gather(1, targets[chunk]) * is_ours[chunk]
-            both = torch.stack([scores.exp_().sum(1, keepdim=True), right])
-            if group:
-                dist.all_reduce(both, group=group)
-            sums, right = both
-            total += (sums.log() - right).sum()
-            if learning:
-                # This is sums * (softmax - one-hot). The division is left to the narrow matrices.
-                errors = scores.scatter_add_(1, targets[chunk], -sums * is_ours[chunk]).to(hidden.dtype)
-                scale = 1 / (sums * count)
-                of_hidden[chunk] = product(errors, weight) * scale
-                part = weight_gradient(errors, (hidden[chunk] * scale).to(hidden.dtype))
-                of_weight = part.float() if of_weight is None else of_weight.add_(part)
-                del errors, part
+                dist.all_reduce(right, group=group)
+            total += (log_sums - right).sum()
+            if learning:  # The division by the count is left to the narrow matrices.
+                of_hidden[chunk] = product(scores, weight).div_(count)
+                of_weight = _add(of_weight, weight_gradient(scores, hidden[chunk] / count))
             del scores  # Or two chunks would be alive at once.
         ctx.gradients = of_hidden, of_weight
         return total / count
