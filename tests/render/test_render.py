@@ -55,7 +55,7 @@ def test_drift_is_shown_and_mended():
 
 
 def test_every_sbatch_file_needs_no_log_folder_and_agrees_on_the_grace_period():
-    assert len(SBATCH_FILES) == 19
+    assert len(SBATCH_FILES) == 20
     for path in SBATCH_FILES:
         text = path.read_text()
         assert "/" not in re.search(r"--output=(\S+)", text)[1] and f"USR1@{pins().grace_seconds}\n" in text
@@ -240,7 +240,7 @@ def test_impossible_launch_files_are_refused(words, message, capsys):
 
 
 def test_shipped_manifests():
-    assert len(MANIFESTS) == 22
+    assert len(MANIFESTS) == 23
     for path in MANIFESTS:
         assert set(re.findall(r"\$\{?(\w+)", path.read_text())) | {"HF_TOKEN"} == set(VARIABLES), path
         text = substituted(path)

@@ -129,6 +129,7 @@ def test_selective_checkpointing_repeats_no_product():
         ("--model_type=mistral --model_config=hidden_act=gelu", "expected a key and its JSON"),
         ('--model_type=mistral --model_config=sliding_window="wide"', "transformers cannot build this mistral"),
         ("--activation_checkpointing=some", "expected 0, 1 or selective or auto"),
+        ("--model_type=gpt2 --model_config=n_positions=64", "has 64 positions, fewer than --max_context_width 2048"),
         ("--init_from=./quantized", "is quantized"),
         ("--init_from=./custom", "nor a causal model of transformers"),
     ],

@@ -46,7 +46,9 @@ def resolve(args: argparse.Namespace) -> Shape:
         if getattr(args, name, False) is None:
             setattr(args, name, value)
     args.min_lr = args.lr / 10 if args.min_lr is None else args.min_lr
-    if not isinstance(shape, library.LibraryShape):  # Ours have no dropout.
+    if isinstance(shape, library.LibraryShape):
+        library.require_positions(shape, args.max_context_width)
+    else:  # Ours have no dropout.
         given |= _stated(args, ("same_seed",))
     if args.lr_decay_style != "plateau":
         given |= _stated(args, ("plateau",))

@@ -36,7 +36,7 @@ class Text:
         batch = self._read() if self._ahead is None else self._ahead
         self._position = self._batches.position()
         # A step early, so that a stream's ranks have compared their passes by the time `is_used_up` asks.
-        self._ahead = self._read() if self._args.epochs else None
+        self._ahead = self._read() if getattr(self._args, "epochs", None) else None
         return batch
 
     def is_used_up(self) -> bool:

@@ -119,6 +119,14 @@ def config_for(model_type: str, shape: Shape, context: int, settings: Mapping[st
     return config | dict(settings) | {"model_type": model_type}
 
 
+def require_positions(shape: LibraryShape, context: int) -> None:
+    """Past the end of a table of positions, a kernel would fail, and look like a sick device."""
+    config = meta_model(shape.config).config.get_text_config()
+    most = None if getattr(config, "rope_parameters", None) else _size(config, "max_position_embeddings")
+    if most and context > most:
+        raise UsageError(f"this {shape.model_type} has {most} positions, fewer than --max_context_width {context}")
+
+
 def _size(config: Any, name: str) -> int | None:
     """Some models have one for each layer."""
     value = getattr(config, name, None)
