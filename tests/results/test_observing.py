@@ -287,7 +287,14 @@ def test_the_benchmark_goes_on_past_failures_and_flags_regressions():
     )
     result = result_of("out")
     runs = {(run["name"], run["ranks"]): run for run in result["summary"]["runs"]}
-    assert [run["verdict"] for run in runs.values()] == ["FAIL", "FAIL", "PASS", "PASS", "SKIP", "PASS", "PASS", "PASS"]
+    assert {name: (runs[name, 1]["verdict"], runs[name, 2]["verdict"]) for name, _ in runs} == {
+        "ddp": ("FAIL", "FAIL"),
+        "fsdp": ("PASS", "PASS"),
+        "fsdp-tp": ("SKIP", "PASS"),
+        "fsdp-cp": ("SKIP", "PASS"),
+        "fsdp-ep": ("SKIP", "SKIP"),
+        "pipeline": ("PASS", "PASS"),
+    }
     assert runs["fsdp", 2]["efficiency"] == pytest.approx(
         runs["fsdp", 2]["throughput"] / runs["fsdp", 1]["throughput"] / 2
     )
