@@ -142,6 +142,7 @@ def with_fault(source):
     return {"PYTHONPATH": script("site/sitecustomize.py", source).parent}
 
 
+@pytest.mark.cluster
 @pytest.mark.timeout(400)
 def test_the_recovery_drill_passes_and_can_fail_in_one_folder():
     words = ("test", "--device=cpu", "--only=recovery", "--output_dir=out")

@@ -264,6 +264,7 @@ def test_a_terminal_shows_progress():
     assert re.search(rb"tokenising.*50%", os.read(ours, 1 << 16))
 
 
+@pytest.mark.cluster
 @pytest.mark.timeout(600)
 def test_the_benchmark_goes_on_past_failures_and_flags_regressions():
     fast = Result(
