@@ -17,7 +17,7 @@ MAX_LAYERS = 4096
 Rate = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Scale = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 _ROPE_THETA = {"llama_v2": 1e4, "llama_v3": 5e5, "mistral": 1e6, "mixtral": 1e6}
-_MIXTURE = {"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.02}
+MIXTURE_DEFAULTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.02}
 Recompute = bool | Literal["selective"]
 
 
@@ -55,12 +55,12 @@ class Shape(Record, frozen=True, kw_only=True):
         )
 
     def _mixture(self) -> dict[str, Any]:
-        stated = {name: value for name in _MIXTURE if (value := getattr(self, name)) is not None}
+        stated = {name: value for name in MIXTURE_DEFAULTS if (value := getattr(self, name)) is not None}
         if self.model_type != "mixtral":
             if stated:
                 raise UsageError(f"{self.model_type} has no experts, so {', '.join(stated)} needs model_type mixtral")
             return {}
-        mixture = _MIXTURE | stated
+        mixture = MIXTURE_DEFAULTS | stated
         if (chosen := mixture["num_experts_per_tok"]) > (experts := mixture["num_local_experts"]):
             raise UsageError(f"num_experts_per_tok {chosen} is more than num_local_experts {experts}")
         return mixture

@@ -12,10 +12,9 @@ from seatrial.data import hub
 from seatrial.models import pretrained
 from seatrial.models.library import shape as library
 from seatrial.models.llama.config import CONFIG_KEYS
-from seatrial.spec.preset import MODEL_TYPES, Preset, RunDefaults, Shape, find_preset
+from seatrial.spec.preset import MIXTURE_DEFAULTS, MODEL_TYPES, Preset, RunDefaults, Shape, find_preset
 from seatrial.spec.records import DATA, load
 
-_OF_A_MIXTURE = ("num_local_experts", "num_experts_per_tok", "router_aux_loss_coef")
 _DROPOUT = ("resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_pdrop")
 _OF_THE_MODEL = (*_DROPOUT, "initializer_range", "rotary_emb_base", "rotary_pct")
 _OF_FSDP1 = ("limit_all_gathers", "activation_loading_horizon")
@@ -66,7 +65,7 @@ def _take(given: Given, names: Any) -> Given:
 
 def _sized(base: Shape, sizes: Given) -> Shape:
     if sizes.get("model_type", base.model_type) != base.model_type:  # Only a mixture has these.
-        base = msgspec.structs.replace(base, **dict.fromkeys(_OF_A_MIXTURE))
+        base = msgspec.structs.replace(base, **dict.fromkeys(MIXTURE_DEFAULTS))
     return msgspec.structs.replace(base, **sizes)
 
 
@@ -86,7 +85,7 @@ def _pretrained_shape(args: argparse.Namespace, source: str, preset: Preset, giv
     elif shape.experts:
         shape = msgspec.structs.replace(shape, **_take(given, ["router_aux_loss_coef"]))
     given.pop("model_type", None)
-    asked = _take(given, {*CONFIG_KEYS, *(_OF_A_MIXTURE if shape.experts else ())})
+    asked = _take(given, {*CONFIG_KEYS, *(MIXTURE_DEFAULTS if shape.experts else ())})
     if args.model:
         of_preset = msgspec.structs.replace(preset.model, **asked).completed()
         asked = {name: getattr(of_preset, name) for name in CONFIG_KEYS if name in args} | asked
@@ -107,7 +106,7 @@ def _library_shape(args: argparse.Namespace, preset: Preset, given: Given) -> Sh
         base = msgspec.structs.replace(base, intermediate_size=4 * base.hidden_width)
     if base.hidden_width % base.num_heads:
         raise UsageError(f"hidden_width {base.hidden_width} is not a multiple of num_heads {base.num_heads}")
-    settings = _settings(args, defaults, given, (*_DROPOUT, *_OF_A_MIXTURE, "initializer_range"))
+    settings = _settings(args, defaults, given, (*_DROPOUT, *MIXTURE_DEFAULTS, "initializer_range"))
     rope = getattr(defaults, "rope_parameters", None) or {}
     if turning := _take(given, [flag for flag, key in _ROPE_KEYS.items() if key in rope]):
         settings.setdefault("rope_parameters", rope | {_ROPE_KEYS[flag]: value for flag, value in turning.items()})

@@ -13,9 +13,8 @@ from seatrial.models.llama.context_parallel import context_sizes
 from seatrial.models.mixtral.model import Mixtral
 from seatrial.models.mixtral.parallel import split_context, split_experts
 from seatrial.models.stored import load_weights, save_weights
-from seatrial.spec.preset import Shape
+from seatrial.spec.preset import MIXTURE_DEFAULTS, Shape
 
-_CONFIG_KEYS = ("num_local_experts", "num_experts_per_tok", "router_aux_loss_coef")
 _STORED_STACKS = {"gate_proj": "{}.w1.weight", "down_proj": "{}.w2.weight", "up_proj": "{}.w3.weight"}
 
 
@@ -37,12 +36,12 @@ def _activations(shape: Shape, layout: Layout) -> Activations:
 def _read_config(config: Config) -> Shape | None:
     if config.get("model_type") != "mixtral":
         return None
-    mixture = {key: config.get(key) for key in _CONFIG_KEYS}
+    mixture = {key: config.get(key) for key in MIXTURE_DEFAULTS}
     return llama_config.read_sizes(config, model_type="mixtral", rope_theta=1e6, **mixture)
 
 
 def _write_config(shape: Shape, context: int, source: Config | None) -> Config:
-    mixture = {} if source else {key: getattr(shape, key) for key in _CONFIG_KEYS}
+    mixture = {} if source else {key: getattr(shape, key) for key in MIXTURE_DEFAULTS}
     return llama_config.write_config(shape, context, source) | mixture
 
 
