@@ -54,6 +54,8 @@ class Fleet:
     corrupting_nics: set = field(default_factory=set)
     slow_links: dict = field(default_factory=dict)
     lagging_links: set = field(default_factory=set)
+    busy_hosts: set = field(default_factory=set)
+    """Their ranks wait for a core at every message."""
     hanging_links: set = field(default_factory=set)
     uplinks: dict = field(default_factory=dict)
     """The share of its hosts' rate that a switch's uplink carries."""
@@ -155,7 +157,9 @@ class Fleet:
     def _stream(self, seats, order):
         hosts = tuple(sorted(seat.host for seat in seats))
         if order.sender is None:
-            return [Carried(delay=0.1 if hosts in self.lagging_links else 1e-5)] * 2
+            queued = [0.08 * (seat.host in self.busy_hosts) for seat in seats]
+            delay = (0.005 if hosts in self.lagging_links else 1e-5) + sum(queued) / 2 / 20
+            return [Carried(delays=[delay] * 20, queued=each) for each in queued]
         source, target = seats[order.sender], seats[1 - order.sender]
         share = min(self._luck[seat, "NIC"] * self.slow_nics.get(seat, 1) for seat in seats) * self.slow_links.get(
             hosts, 1

@@ -96,6 +96,12 @@ def test_one_slow_link_blames_its_two_ends_only():
     assert Fleet(6, hanging_links={link}).accept(only=["links"]).suspects() == list(link)
 
 
+def test_waiting_for_a_core_is_not_the_networks_latency_and_hides_none():
+    link, busy = ("n0001", "n0004"), {"n0001", "n0002"}
+    assert Fleet(6, busy_hosts=busy).accept(only=["links"]).verdict == "PASS"
+    assert Fleet(6, busy_hosts=busy, lagging_links={link}).accept(only=["links"]).suspects() == list(link)
+
+
 def test_a_host_that_dies_leaves_the_others_a_verdict_and_a_spent_budget_is_no_pass():
     for moment in range(50, 400, 35):
         fleet = Fleet(5, dies=("n0002", moment))

@@ -52,6 +52,9 @@ class Meeting:
     seats: tuple[Seat, Seat]
     flows: list[Flow]
     delay: float = 0.0
+    """In the quickest round trip."""
+    delay_in_transit: float = 0.0
+    """The mean, less the ends' waits for a core. On busy cores, even the quickest trip can cost a time slice."""
     wrong: int = 0
     """Of the small messages."""
     failure: str | None = None
@@ -113,7 +116,7 @@ class Yardstick:
             return Symptom.LOSSY
         if rate < standard.least:
             return Symptom.SLOW
-        if meeting.delay > standard.delay * _LATENCY_FACTOR + _LATENCY_SLACK:
+        if min(meeting.delay, meeting.delay_in_transit) > standard.delay * _LATENCY_FACTOR + _LATENCY_SLACK:
             return Symptom.LAGGING
         return Symptom.DOUBTFUL if rate < standard.norm.suspicious else Symptom.NONE
 

@@ -26,7 +26,10 @@ class Carried(msgspec.Struct, frozen=True):
     wrong: int = 0
     segments: int = 0
     resent: int = 0
-    delay: float = 0.0
+    delays: list[float] = []
+    """Half of each round trip."""
+    queued: float = 0.0
+    """Seconds that this end waited for a core, over all of the trips."""
 
 
 class Stream(Order[Carried], frozen=True):
@@ -56,7 +59,8 @@ def meet(trial: Trial, pairs: Sequence[SeatPair]) -> list[Meeting]:
         return answered
 
     for meeting, (one, other) in exchange(Stream(None), list(meetings)):
-        meeting.delay, meeting.wrong = one.delay, one.wrong + other.wrong
+        meeting.delay, meeting.wrong = min(one.delays), one.wrong + other.wrong
+        meeting.delay_in_transit = (sum(one.delays) - (one.queued + other.queued) / 2) / len(one.delays)
     for turn in range(fleet.turns):
         for sender in (0, 1):
             in_turn = [pair for pair in meetings if pair[0].local_rank % fleet.turns == turn]

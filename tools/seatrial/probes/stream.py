@@ -39,12 +39,14 @@ def _pool(device: torch.device, words: int) -> torch.Tensor:
 
 
 def _bounce(bench: Bench, pool: torch.Tensor) -> Carried:
-    got, seconds, wrong = torch.empty_like(pool[:_SMALL_WORDS]), [], 0
-    for trip in range(_ROUND_TRIPS):
-        message = pool[trip : trip + _SMALL_WORDS]
-        seconds.append(bench.time(functools.partial(_round_trip, message, got)))
-        wrong += not torch.equal(got, message)
-    return Carried(wrong=wrong, delay=min(seconds) / 2)
+    def trip(start: int) -> tuple[float, bool]:
+        message, got = pool[start : start + _SMALL_WORDS], torch.zeros_like(pool[:_SMALL_WORDS])
+        return bench.time(functools.partial(_round_trip, message, got)) / 2, not torch.equal(got, message)
+
+    _, first_is_wrong = trip(0)  # It makes the connection, so its time is no latency.
+    queued = _seconds_queued()
+    delays, wrong = zip(*(trip(start) for start in range(1, _ROUND_TRIPS + 1)), strict=True)
+    return Carried(wrong=first_is_wrong + sum(wrong), delays=list(delays), queued=_seconds_queued() - queued)
 
 
 def _round_trip(message: torch.Tensor, got: torch.Tensor) -> None:
@@ -92,6 +94,15 @@ def _transfer(operation: Callable[..., Any], tensor: torch.Tensor) -> None:
     # Batched, because NCCL would make another communicator for plain calls.
     for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor, 1 - dist.get_rank())]):
         work.wait()
+
+
+def _seconds_queued() -> float:
+    """How long the threads of this process have been ready to run, with no core to run on."""
+    nanoseconds = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            nanoseconds += int(path.read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 def _tcp_counts() -> tuple[int, int]:
