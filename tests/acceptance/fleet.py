@@ -56,9 +56,12 @@ class Fleet:
     lagging_links: set = field(default_factory=set)
     busy_hosts: set = field(default_factory=set)
     """Their ranks wait for a core at every message."""
+    stalled_hosts: dict = field(default_factory=dict)
+    """The share of a stream's time that their ranks wait for a core. Its rate is planted apart."""
     hanging_links: set = field(default_factory=set)
     uplinks: dict = field(default_factory=dict)
     """The share of its hosts' rate that a switch's uplink carries."""
+    device: str = "cuda"
     device_names: dict = field(default_factory=dict)
     everywhere: float = 1.0
     dies: tuple | None = None
@@ -138,7 +141,7 @@ class Fleet:
         nics = [Nic(f"mlx5_{n}", "15b3:1021", 50.0, True, errors={"symbol_error": 7}) for n in range(self.per_node)]
         host = seats[0].host
         return Station(
-            "cuda",
+            self.device,
             self.device_names.get(host, H100),
             pcie_rate=64.0,
             memory=80 << 30,
@@ -167,9 +170,12 @@ class Fleet:
         for switch in map(self.switch, hosts) if self.uplinks and self._crosses(seats) else ():
             share = min(share, self.uplinks.get(switch, 1) * self.on_a_switch * self.per_node / self._crossing[switch])
         rates = self._noisy(46 * self.everywhere * share, 8)
-        sent = Carried(segments=10**5, resent=3000 * (target in self.lossy_nics))
-        got = Carried(rates, sum(rates) / len(rates), int(source in self.corrupting_nics))
+        sent = Carried(segments=10**5, resent=3000 * (target in self.lossy_nics), **self._times(source, order))
+        got = Carried(rates, sum(rates) / len(rates), int(source in self.corrupting_nics), **self._times(target, order))
         return [got, sent] if order.sender else [sent, got]
+
+    def _times(self, seat, order):
+        return {"seconds": order.seconds, "queued": order.seconds * self.stalled_hosts.get(seat.host, 0)}
 
     def _copies(self, seats, _order):
         level = 52 * self._luck[seats[0], "PCIe"]

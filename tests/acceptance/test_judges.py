@@ -102,6 +102,18 @@ def test_waiting_for_a_core_is_not_the_networks_latency_and_hides_none():
     assert Fleet(6, busy_hosts=busy, lagging_links={link}).accept(only=["links"]).suspects() == list(link)
 
 
+def test_a_quick_run_on_cpus_excuses_a_stream_that_waited_for_a_core_within_limits():
+    def suspects(share, stalled, device="cpu", plan=plan.QUICK, floor=1):
+        fleet = Fleet(3, 1, device=device, slow_nics={Seat("n0001"): share}, stalled_hosts={"n0001": stalled})
+        result = fleet.accept(only=["links"], plan=plan, contract=Floors(link_bandwidth=floor))
+        return next(check.hosts for check in result.checks if check.name == "links")
+
+    assert suspects(0.2, stalled=0.7) == []
+    assert suspects(0.2, stalled=0.1) == suspects(0.05, stalled=1) == ["n0001"]
+    for stricter in ({"device": "cuda"}, {"plan": None}, {"floor": 20}):
+        assert suspects(0.2, stalled=0.7, **stricter) == ["n0001"], stricter
+
+
 def test_a_host_that_dies_leaves_the_others_a_verdict_and_a_spent_budget_is_no_pass():
     for moment in range(50, 400, 35):
         fleet = Fleet(5, dies=("n0002", moment))

@@ -19,6 +19,7 @@ ONE_STREAM = 0.3
 """GB/s that a single TCP stream is sure to carry. Beyond it, the CPU or a cloud's limit on a flow may be the bound."""
 _LATENCY_FACTOR, _LATENCY_SLACK = 5, 1e-3
 _LOSS, _QUICK_LOSS, _FEWEST_RESENT = 0.005, 0.02, 20
+_MOST_STALL_EXCUSED = 0.75
 
 
 class Symptom(enum.IntEnum):
@@ -41,6 +42,8 @@ class Flow:
     wrong: int = 0
     segments: int = 0
     resent: int = 0
+    stalled: float = 0.0
+    """The shares of its time that each end waited for a core, added up."""
 
     @property
     def loss(self) -> float:
@@ -84,7 +87,11 @@ class Standard:
 
     @property
     def least(self) -> float:
-        return max(self.norm.least, 0.0 if self.all_slow else self.floor or 0.0)
+        return self.least_at(1.0)
+
+    def least_at(self, pace: float) -> float:
+        """For ends that could run for this share of the time. A floor holds whatever they did."""
+        return max(self.norm.least * pace, 0.0 if self.all_slow else self.floor or 0.0)
 
 
 class Yardstick:
@@ -114,7 +121,7 @@ class Yardstick:
         rate = min(flow.rate.value for flow in meeting.flows)
         if max(flow.loss for flow in meeting.flows) > self._allowed_loss(standard):
             return Symptom.LOSSY
-        if rate < standard.least:
+        if any(flow.rate.value < standard.least_at(self._pace(flow)) for flow in meeting.flows):
             return Symptom.SLOW
         if min(meeting.delay, meeting.delay_in_transit) > standard.delay * _LATENCY_FACTOR + _LATENCY_SLACK:
             return Symptom.LAGGING
@@ -141,6 +148,11 @@ class Yardstick:
         loss = f", with {slowest.loss:.1%} sent again" if slowest.loss else ""
         measured = f"{rate:.3g} GB/s {self._route(slowest)}, {rate / level:.0%} of its peers' {level:.3g}{loss}"
         return measured, f"at least {standard.least:.3g}"
+
+    def _pace(self, flow: Flow) -> float:
+        """A quick plan repeats a pair within a second or two, and other work on its cores can outlast that."""
+        is_excused = self._trial.plan.is_quick and self._trial.on_cpu
+        return 1 - min(flow.stalled, _MOST_STALL_EXCUSED) if is_excused else 1.0
 
     def _allowed_loss(self, standard: Standard) -> float:
         return max(self.most_loss, 3 * standard.loss)

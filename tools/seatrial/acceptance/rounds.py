@@ -29,7 +29,9 @@ class Carried(msgspec.Struct, frozen=True):
     delays: list[float] = []
     """Half of each round trip."""
     queued: float = 0.0
-    """Seconds that this end waited for a core, over all of the trips."""
+    """Seconds that this end waited for a core, over all of the trips or the whole stream."""
+    seconds: float = 0.0
+    """That the stream took."""
 
 
 class Stream(Order[Carried], frozen=True):
@@ -68,7 +70,8 @@ def meet(trial: Trial, pairs: Sequence[SeatPair]) -> list[Meeting]:
                 sent, got = answers[sender], answers[1 - sender]
                 rate = Sample(got.rate, Sample.mean_of(got.rates).noise)
                 ends = meeting.seats[sender], meeting.seats[1 - sender]
-                meeting.flows.append(Flow(*ends, rate, got.wrong, sent.segments, sent.resent))
+                stalled = sum(each.queued / each.seconds for each in answers)
+                meeting.flows.append(Flow(*ends, rate, got.wrong, sent.segments, sent.resent, stalled))
     return list(meetings.values())
 
 

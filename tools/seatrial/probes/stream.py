@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 
@@ -28,7 +29,9 @@ def measure(bench: Bench, order: Stream) -> Carried:
     pool = _pool(bench.world.device, max(1 << 22, 0 if bench.on_cpu else bench.block // 8))
     if order.sender is None:
         return _bounce(bench, pool)
-    return _send(bench, pool) if bench.world.rank == order.sender else _receive(bench, pool, order.seconds)
+    began, queued = time.perf_counter(), _seconds_queued()
+    carried = _send(bench, pool) if bench.world.rank == order.sender else _receive(bench, pool, order.seconds)
+    return msgspec.structs.replace(carried, queued=_seconds_queued() - queued, seconds=time.perf_counter() - began)
 
 
 @functools.cache
