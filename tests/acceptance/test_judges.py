@@ -83,6 +83,14 @@ def test_two_hosts_name_a_slow_device_but_only_the_link_of_a_slow_nic():
     assert found(Fleet(2, slow_nics={Seat("n0001", 4): 0.5}).accept()) == {"links": [("link", [])]}
 
 
+@pytest.mark.parametrize("share", [1, 0.85])
+def test_a_slow_rank_is_named_whether_its_partners_are_beyond_doubt_or_not(share):
+    fleet = Fleet(3, 2, slow_nics={Seat("n0002", 1): 0.01, Seat("n0000", 1): share})
+    (finding,) = findings_of(fleet.accept(only=["links"]).checks[0])
+    assert (finding.subject, finding.hosts) == ("rank 1 on n0002", ["n0002"])
+    assert ("which are sound" in finding.action) == (share == 1)
+
+
 @pytest.mark.parametrize(("hosts", "share"), [(4, 0.25), (4, 0.5), (7, 0.5), (48, 0.5)])
 def test_a_thin_uplink_fails_and_blames_no_host(hosts, share):
     assert found(Fleet(hosts, uplinks={1: share}).accept(only=["links"])) == {"links": [("switch group", [])]}

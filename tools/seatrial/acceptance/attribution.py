@@ -3,7 +3,7 @@
 """From the pairs of hosts that still fail between them, though each works with others, to the part at fault. Pure."""
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from seatrial.base.console import some
 from seatrial.results.findings import Component, Finding
@@ -19,6 +19,7 @@ def attribute(
     is_outage: bool,
     switches: Mapping[str, str],
     needs_load: bool = False,
+    bad_part_of: Callable[[str], str] = str,
 ) -> list[Finding]:
     """`bad` has what was measured. Load can make many links slow at once, but cuts none of them."""
     ends = collections.Counter(host for pair in bad for host in pair)
@@ -29,10 +30,8 @@ def attribute(
     has_sound_links = any(len(piece) > 1 for piece in pieces)
     if 1 < count == len(bad) and not needs_load:
         others = [host for host in ends if host != busiest]
-        action = "Check its NIC, its cable and its switch port."
-        return [
-            Finding(Component.NIC, f"{busiest}, with {some(others)}", measured, expected, action, [busiest], others[:2])
-        ]
+        action = f"It is so with {some(others, 3)}. Check its NIC, its cable and its switch port."
+        return [Finding(Component.NIC, bad_part_of(busiest), measured, expected, action, [busiest], others[:2])]
     if count == 1 and (is_outage or len(bad) == 1) and not needs_load:
         can_name = is_outage or has_sound_links
         state = "is cut" if is_outage else "is slow or unsound"

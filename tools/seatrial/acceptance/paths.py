@@ -129,15 +129,16 @@ class Yardstick:
 
     def evidence(self, meeting: Meeting) -> tuple[str, str]:
         """What was measured, and what was expected."""
-        symptom = self.symptom(meeting)
+        symptom, ends = self.symptom(meeting), " and ".join(map(self._trial.name, sorted(meeting.seats)))
         if symptom is Symptom.BROKEN:
-            return f"the exchange of {' and '.join(meeting.hosts)} failed ({meeting.failure})", "it to finish"
+            return f"the exchange of {ends} failed ({meeting.failure})", "it to finish"
         if symptom is Symptom.CORRUPT:
             flow = max(meeting.flows, key=lambda each: each.wrong)
             return f"{meeting.wrong + flow.wrong} messages arrived changed {self._route(flow)}", "none"
         standard, slowest = self.standards[self._kind_of(meeting)], min(meeting.flows, key=lambda each: each.rate.value)
         if symptom is Symptom.LAGGING:
-            return f"a latency of {meeting.delay * 1e6:.0f} us", f"about its peers' {standard.delay * 1e6:.0f} us"
+            measured = f"a latency of {meeting.delay * 1e6:.0f} us between {ends}"
+            return measured, f"about its peers' {standard.delay * 1e6:.0f} us"
         if slowest.rate.value >= standard.least:
             flow = max(meeting.flows, key=lambda each: each.loss)
             return (

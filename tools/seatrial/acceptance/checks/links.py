@@ -5,6 +5,7 @@
 import collections
 import functools
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from seatrial.acceptance import paths
@@ -114,13 +115,18 @@ def _of_guilty(trial: Trial, record: Record, guilty: dict[Seat, Evidence]) -> li
         by_host[seat.host].append(seat)
     findings = []
     for host, seats in by_host.items():
-        proof = guilty[seats[0]]
-        subject = host if len(seats) == trial.crew.per_node else some(map(trial.name, seats))
+        proof, subject = guilty[seats[0]], _part_of(trial, seats, host)
         measured, expected = record.yardstick.evidence(max(proof, key=lambda entry: entry[1])[0])
         witnesses = list(dict.fromkeys(meeting.partner_of(seats[0]).host for meeting, _ in proof))
         action = f"It is so with {some(witnesses, 3)}, which are sound. Check its NIC, its cable and its switch port."
         findings.append(Finding(Component.NIC, subject, measured, expected, action, [host], witnesses[:2]))
     return findings
+
+
+def _part_of(trial: Trial, seats: Iterable[Seat], host: str) -> str:
+    """Its ranks among `seats`, unless they are all that it has."""
+    own = sorted({seat for seat in seats if seat.host == host})
+    return host if len(own) == trial.crew.per_node else some(map(trial.name, own))
 
 
 def _of_paths(trial: Trial, record: Record, lasting: Evidence) -> list[Finding]:
@@ -138,6 +144,7 @@ def _of_paths(trial: Trial, record: Record, lasting: Evidence) -> list[Finding]:
         record.yardstick.evidence(gravest_first[0][0])[1],
         is_outage=all(symptom is Symptom.BROKEN for _, symptom in lasting),
         switches={seat.host: station.switch for seat, station in trial.stations.items() if station.switch},
+        bad_part_of=functools.partial(_part_of, trial, [seat for meeting, _ in lasting for seat in meeting.seats]),
     )
     findings = judge()
     # Another pair's load may have been the cause. Before hosts are named, their links must be bad by themselves.
