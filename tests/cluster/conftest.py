@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.labs import HERE, Slurm, install
+from tests.cluster.labs import HERE, SITE_BASE, Slurm, install
 from tests.support import NOWHERE, ROOT, run
 
 
@@ -96,9 +96,9 @@ def site_base(docker, scratch):
         "docker",
         "build",
         "--network=host",
-        "--tag=lab/site:1",
+        f"--tag={SITE_BASE}",
         context,
         env=docker | {"DOCKER_BUILDKIT": 1},
         timeout=1200,
     )
-    return docker | {"BASE_IMAGE": "lab/site:1"}
+    return docker | {"BASE_IMAGE": SITE_BASE}

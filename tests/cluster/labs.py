@@ -8,6 +8,7 @@ from tests.support import run, wait_for
 
 HERE = Path(__file__).parent
 FASHION = Path("/usr/share/datasets/fashion-mnist")
+SITE_BASE = "lab/site:1"
 
 
 def install(*packages):

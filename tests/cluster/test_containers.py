@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.labs import FASHION, install
+from tests.cluster.labs import FASHION, SITE_BASE, install
 from tests.support import ROOT, background, free_port, result_of, run, serving
 
 
@@ -80,7 +80,8 @@ def test_make_image_builds_every_case_and_two_containers_train_together(base):
         in run(*build, "--build-arg", "VARIANT=gpu", ".", cwd=ROOT, env=docker | {"DOCKER_BUILDKIT": 1}, code=1).stderr
     )
     run("docker", "rmi", *tags, env=docker)
-    run("docker", "builder", "prune", "--force", env=docker)
+    if docker["BASE_IMAGE"] != SITE_BASE:  # The site base's layers are small, and later tests reuse them.
+        run("docker", "builder", "prune", "--force", env=docker)
 
 
 def test_the_container_job_trains_across_nodes_on_baked_data_and_retries(site_base, slurm, clone, venv, scratch):
