@@ -165,6 +165,8 @@ def test_host_lists_expand_as_scontrol_expands_them(slurm):
 
 
 def test_the_loss_of_the_launchers_own_node_requeues_the_job(slurm, home, calm_losses):
+    # After an earlier job has lost a node, Slurm 22.05 can keep this one pending beside idle nodes for minutes.
+    slurm.lab("run", "scontrol", "reconfigure")
     flags = ("--no-requeue", "--nodes=2", "1.venv-train.sbatch", "--auto-retry", *DRILL, "--inject=slow:rank=0,step=5")
     job = slurm.submit(*flags, cwd=home("FSDP")).await_output("Batch 10 ")
     slurm.lab("kill-node", "node1")
