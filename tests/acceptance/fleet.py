@@ -127,9 +127,10 @@ class Fleet:
     everywhere: float = 1.0
     dies: tuple | None = None
     """A host, and when."""
+    names: list | None = None
 
     def __post_init__(self):
-        self.names = [f"n{number:04}" for number in range(self.count)]
+        self.names = self.names or [f"n{number:04}" for number in range(self.count)]
         self.lost, self.clock = set(), float(START_UP - JOIN)
         self.answered = collections.defaultdict(set)
         """The hosts that each probe has had a reading from."""

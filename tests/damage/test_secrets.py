@@ -13,8 +13,12 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial.base.secrets import command_text, redact, redact_all
-from tests.support import script, seatrial
+from seatrial.acceptance.measurements import Rank
+from seatrial.base.secrets import command_text, keep_in_clear, redact, redact_all
+from seatrial.cli import main
+from seatrial.results.certificate import write_verdict
+from tests.acceptance.fleet import Fleet
+from tests.support import result_of, script, seatrial
 
 # Any piece that leaked would have one of these marks, whatever quoted it.
 SECRETS = st.lists(st.text(" !\"#$%&'()*/:;<=>?@[\\]`{|}~-é\n", max_size=4), min_size=2, max_size=4).map(
@@ -49,6 +53,23 @@ def test_ordinary_words_stay():
         "hf://data/set@main",
     ]
     assert command_text(words) == " ".join(words) and redact_all(words) == words
+
+
+def test_no_hosts_name_and_no_word_of_ours_is_taken_for_a_secret(monkeypatch, capsys):
+    monkeypatch.setenv("GRAFANA_PASSWORD", "cluster")
+    names = ["token-factory-01", "cluster-gpu-07", "api-key-3"]
+    fleet = Fleet(3, 2, names=names, wrong_devices={Rank("cluster-gpu-07")}, tflops=300)
+    write_verdict(fleet.accept(folder="out"), Path("out"))
+    earlier = result_of("out")
+    earlier["summary"]["inventory"]["api-key-3"]["NCCL_HEADERS"] = "Authorization: Bearer QQQQQQ"
+    baseline = script("earlier.json", json.dumps(earlier))
+    assert main(["judge", "out", f"--baseline={baseline}", "--output_dir=again"]) == 1
+    printed, page = capsys.readouterr().out, Path("again/certificate.html").read_text()
+    assert "--exclude=cluster-gpu-07" in printed and "***" not in printed + Path("again/junit.xml").read_text()
+    assert all(name in page for name in names) and "NCCL_HEADERS" in page and "QQ" not in page
+
+    keep_in_clear(names)
+    assert redact("rank 3 on cluster-gpu-07: login -pcluster") == "rank 3 on cluster-gpu-07: login -p***"
 
 
 def test_none_reaches_the_log_the_files_or_the_page():

@@ -31,7 +31,7 @@ from seatrial.acceptance.measurer import Measurer, OutOfTime
 from seatrial.acceptance.plan import Plan, divide_budget
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
-from seatrial.base.secrets import redact_all
+from seatrial.base.secrets import redact, redact_all
 from seatrial.cluster.machine import NODE_NAME
 from seatrial.launch.session import Session, Task
 from seatrial.protocol import Kind
@@ -134,7 +134,7 @@ class Driver:
         if self._recorder and not self._recorder.failure:
             self._recorder.write(record)
             if failure := self._recorder.failure:
-                self._verdict.add(records.Unrecorded(failure.message))
+                self._verdict.add(records.Unrecorded(redact(failure.message)))
 
     def _conclude(self, measure: Callable[[], None]) -> Conclusion:
         is_out_of_time, stop = False, None

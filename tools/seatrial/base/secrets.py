@@ -6,8 +6,9 @@ import functools
 import os
 import re
 import shlex
+import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _BLANK = "***"
@@ -31,6 +32,13 @@ _BEFORE_CREDENTIAL = (
 )
 _IN_HEADER = re.compile(rf"""\b({"|".join(_BEFORE_CREDENTIAL)})([^\s,'"]+)""", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # Blanking a value such as "1" would garble every message.
+
+_host_names = {socket.gethostname()}
+
+
+def keep_in_clear(hosts: Iterable[str]) -> None:
+    """A password may be a word of a host's name. Blanking it there would garble the name, and so betray the word."""
+    _host_names.update(hosts)
 
 
 def redact(text: str) -> str:
@@ -72,11 +80,17 @@ def redact_all(value: Any) -> Any:
 
 def _redact(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
-        text = text.replace(secret, _BLANK)
+        text = _blank(secret, text) if secret in text else text
     text = (_CREDENTIALS_IN_VALUE if _URL.match(text) else _CREDENTIALS_IN_TEXT).sub(_BLANK, text)
     for named in (_IN_HEADER, _IN_QUERY, _IN_SHELL_TEXT):
         text = named.sub(rf"\1{_BLANK}", text)
     return text
+
+
+def _blank(secret: str, text: str) -> str:
+    names = sorted((name for name in _host_names if secret in name and name in text), key=len, reverse=True)
+    pattern = "|".join(map(re.escape, (*names, secret)))
+    return re.sub(pattern, lambda found: found[0] if found[0] in names else _BLANK, text)
 
 
 def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from seatrial.base import telemetry
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
+from seatrial.base.secrets import keep_in_clear
 from seatrial.cluster import cpus, network
 from seatrial.cluster.gpus import must_use_gpus
 from seatrial.cluster.machine import host_name
@@ -84,6 +85,7 @@ def join_job(device: str, timeout: float | None, *, may_idle_gpus: bool) -> int:
     job_store, ranks = adopt_group(timeout) if adopting else _meet(timeout)
     chosen, entries = _roll_call(job_store, ranks, device, timeout, keep_index=adopting, may_idle_gpus=may_idle_gpus)
     hosts = tuple(entry["host"] for entry in entries)
+    keep_in_clear(hosts)
     _watchdog = Watchdog(job_store.store, ranks.rank, hosts, timeout)
     flight_recorder.switch_on()
     atexit.register(_leave, own_group=not adopting)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 from seatrial.base.errors import Failure
+from seatrial.base.secrets import keep_in_clear
 from seatrial.base.signals import catch_unless_ignored
 from seatrial.cluster import network
 from seatrial.cluster.hostlist import MAX_HOSTS
@@ -59,6 +60,7 @@ class Session:
         self.options = options
         self.system = system or detect_system(options)
         self.placement = place(self.system, options)
+        keep_in_clear([*self.system.scheduler.hosts, *self.placement.hosts, *self.placement.spares])
         self._signals: list[int] = []
         self._started: dict[Future[Attempt], Task] = {}
         self._pool = ThreadPoolExecutor(MAX_HOSTS, "launch")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from seatrial.acceptance.hosts.devices import AskTorch
+from seatrial.base.secrets import redact
 
 
 def measure(_bench: object, request: AskTorch) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def _findings() -> Iterator[dict[str, Any]]:
 
         yield {"torchvision": torchvision.__version__}
     except Exception as error:  # One that was built for another torch raises many kinds.
-        yield {"torchvision_error": None if getattr(error, "name", "") == "torchvision" else str(error)}
+        yield {"torchvision_error": None if getattr(error, "name", "") == "torchvision" else redact(str(error))}
 
 
 if __name__ == "__main__":

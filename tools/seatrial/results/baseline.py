@@ -11,6 +11,7 @@ import msgspec
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser, number
+from seatrial.base.secrets import redact_all
 from seatrial.results.changes import facts_by_host
 from seatrial.results.result import FAIL, SKIP, Check, Result, read_result
 
@@ -41,7 +42,16 @@ def read_baseline(args: argparse.Namespace) -> Result | None:
         facts_by_host(baseline or Result(""))
     except msgspec.ValidationError as error:
         raise UsageError(f"{args.baseline}: its inventory or its charts are damaged: {error}") from None
+    if baseline:
+        _redact_settings(baseline)
     return baseline
+
+
+def _redact_settings(baseline: Result) -> None:
+    """Release 0.2.0 stored some secrets of the hosts' variables, and the changes would show them."""
+    baseline.config, baseline.is_redacted = redact_all(baseline.config), True
+    for own in filter(None, (baseline.summary.get("inventory") or {}).values()):
+        own |= redact_all({name: value for name, value in own.items() if name.isupper() and "_" in name})
 
 
 def require_comparable(baseline: Result | None, **planned: object) -> None:

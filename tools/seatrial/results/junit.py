@@ -5,7 +5,6 @@
 from xml.etree import ElementTree
 
 from seatrial.base.console import printable
-from seatrial.base.secrets import redact
 from seatrial.protocol import Kind
 from seatrial.results.result import FAIL, PASS, SKIP, Check, Result
 
@@ -32,4 +31,4 @@ def junit_xml(result: Result) -> bytes:
 
 
 def _detail(check: Check) -> str:
-    return redact(check.detail + (f" (hosts: {','.join(check.hosts)})" if check.hosts else ""))
+    return check.detail + (f" (hosts: {','.join(check.hosts)})" if check.hosts else "")

@@ -8,7 +8,7 @@ import platform
 import shlex
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,8 @@ class Result:
     started: str | None = field(default_factory=timestamp)
     ended: str | None = None
     """Once it has been written. Release 0.1.0 recorded neither."""
+    is_redacted: bool = False
+    """Whether all foreign text was redacted as it came in. Its own words and its hosts' names then stay as they are."""
 
     @property
     def verdict(self) -> str:
@@ -127,18 +129,21 @@ class Result:
             self.checks.append(Check.from_failure(failure))
 
     def to_json(self) -> str:
-        body = asdict(self)
-        del body["interrupted"]
+        body = {name: value for name, value in vars(self).items() if name not in ("interrupted", "is_redacted")}
+        body["checks"] = [vars(check) for check in self.checks]
         body["ended"] = self.ended or (self.started and timestamp())
         body["versions"] = {"seatrial": __version__, "python": platform.python_version()} | self.versions
-        return json.dumps(strict_json(redact_all({"format": FORMAT, "verdict": self.verdict} | body)), indent=1) + "\n"
+        return json.dumps(strict_json({"format": FORMAT, "verdict": self.verdict} | self._shown(body)), indent=1) + "\n"
+
+    def _shown(self, value: Any) -> Any:
+        return value if self.is_redacted else redact_all(value)
 
     def write(self, folder: Path) -> None:
         self.ended = timestamp()
         write_atomically(folder / "result.json", self.to_json())
 
     def show(self, folder: Path | None = None) -> None:
-        checks = redact_all([[check.status, check.name, check.detail] for check in self.checks])
+        checks = self._shown([[check.status, check.name, check.detail] for check in self.checks])
         print_table(("status", "check", "detail"), checks)
         self.show_verdict(folder)
 
@@ -169,7 +174,7 @@ def strict_json(value: Any) -> Any:
     """NaN and infinity become null, since JSON has neither."""
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [strict_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

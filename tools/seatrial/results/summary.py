@@ -5,7 +5,6 @@
 from pathlib import Path
 
 from seatrial.base.console import print_table, printable, say, some
-from seatrial.base.secrets import redact
 from seatrial.results.findings import findings_of
 from seatrial.results.result import FAIL, PASS, WARN, Result
 
@@ -24,7 +23,7 @@ _HEADLINES = {
 
 def show_acceptance(result: Result, folder: Path | None) -> None:
     problems = [
-        (check.status, check.name, redact(text))
+        (check.status, check.name, text)
         for status in (FAIL, WARN)
         for check in result.checks
         if check.status == status
@@ -33,7 +32,7 @@ def show_acceptance(result: Result, folder: Path | None) -> None:
     rows = problems[:_MOST_FINDINGS]
     if more := len(problems) - len(rows):
         rows.append(("", "", f"and {more} more, in the certificate"))
-    rows += [(check.status, check.name, redact(check.detail)) for check in result.checks if check.is_required]
+    rows += [(check.status, check.name, check.detail) for check in result.checks if check.is_required]
     if passed := [check.name for check in result.checks if check.status == PASS]:
         rows.append((PASS, f"{len(passed)} checks", ", ".join(passed)))
     print_table(("status", "check", "detail"), rows)
@@ -76,9 +75,7 @@ def drain_reason(result: Result) -> str:
         remarks += [f"partial: {part}" for part in result.summary.get("partial", ())]
         if warned := [check.name for check in result.checks if check.status == WARN]:
             remarks.insert(0, f"with warnings: {some(warned)}")
-        return " ".join(printable(redact(", ".join([f"seatrial: {result.verdict}", *remarks]))).split())[
-            :_LONGEST_REASON
-        ]
+        return " ".join(printable(", ".join([f"seatrial: {result.verdict}", *remarks])).split())[:_LONGEST_REASON]
     others = f" (also: {some(check.name for check in failed[1:])})" if failed[1:] else ""
-    detail = " ".join(printable(redact(failed[0].detail)).split())
+    detail = " ".join(printable(failed[0].detail).split())
     return f"seatrial: FAIL {failed[0].name}: {detail}"[: _LONGEST_REASON - len(others)] + others

@@ -20,6 +20,7 @@ from seatrial.acceptance.hosts.survey import place_name, unnamed_hosts
 from seatrial.acceptance.measurements import Lost, Named, Rank, Record, Restarted
 from seatrial.base.console import some, tell
 from seatrial.base.errors import Failure
+from seatrial.base.secrets import redact
 from seatrial.cluster import network
 from seatrial.cluster.ranks import LOOPBACK
 from seatrial.launch.link import NO_SECRET, Link, Listener, own_addresses
@@ -136,7 +137,7 @@ class AgentPool:
         if host in self.lost:
             return
         self.lost.add(host)
-        self._record(Lost(host, why, is_confirmed))
+        self._record(Lost(host, redact(why), is_confirmed))
         # The other ranks of a step wait for those that have not started.
         self._lacks_a_host |= not all(self._agents_of(host))
 
@@ -170,7 +171,7 @@ class AgentPool:
         why = "" if self._lacks_a_host else self._find_culprits(ending or Failure("they ended"))
         if self.hosts:
             tell(f"starting the ranks again, on {len(self.hosts)} hosts")
-            self._record(Restarted(why))
+            self._record(Restarted(redact(why)))
             self._start_step()
 
     def _find_culprits(self, ending: Failure) -> str:

@@ -52,7 +52,7 @@ def measure(measurer: Measurer, ranks: Ranks) -> None:
         outcome = _train(measurer, measurer.session, hosts_of(ranks), request)
         result, ending, readings, failure = outcome.result, outcome.last.failure, [], None
         if retries and ending and ending.kind is Kind.USAGE:
-            readings = [raw(Trained([], [], None, ending.message))]
+            readings = [raw(Trained([], [], None, ending.event().message))]
         elif ending or result is None:
             cause = f"the {name} run exited with code {outcome.last.exit_code}: see {request.folder}.log"
             failure = Failure(cause, hosts=result.suspects() if result else []).event()

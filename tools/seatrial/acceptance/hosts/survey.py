@@ -16,6 +16,7 @@ from seatrial.acceptance.judging.evidence import Evidence
 from seatrial.acceptance.measurements import Measured, Named, Rank, Record, Request, raw
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
+from seatrial.base.secrets import keep_in_clear
 from seatrial.cluster.machine import node_name
 from seatrial.cluster.network import await_name
 from seatrial.cluster.ranks import master_port
@@ -66,6 +67,7 @@ def place_name(hosts: list[str], node: int, name: str) -> bool:
     """Returns whether that node still had only its number."""
     if is_unnamed := hosts[node] == f"node {node}":
         hosts[node] = f"{name}{SECOND_POD}{node}" if name in hosts else name
+        keep_in_clear([name])
     return is_unnamed
 
 

@@ -98,6 +98,7 @@ class Verdict:
             self._summary | {"seconds": round(self._seconds, 1)},
             started=header.started,
             ended=timestamp(started + self._seconds),
+            is_redacted=True,
         )
         if header.is_on_kubernetes:
             result.topology["kubernetes_nodes"] = True

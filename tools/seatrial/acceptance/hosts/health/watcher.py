@@ -14,6 +14,7 @@ import msgspec
 
 from seatrial.acceptance.hosts.health import nvidia, tools
 from seatrial.acceptance.hosts.health.record import Health, Watched
+from seatrial.base.secrets import redact
 
 _SAMPLE_SECONDS = 1.0
 
@@ -59,7 +60,7 @@ def _read() -> Health | None:
         try:
             health = health or (read() if shutil.which(tool) else None)
         except (OSError, ValueError, LookupError, TypeError) as error:
-            health = Health(tool, error=str(error).partition("\n")[0][:200])
+            health = Health(tool, error=redact(str(error)).partition("\n")[0][:200])
     return health
 
 
