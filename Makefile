@@ -18,7 +18,7 @@ PYTEST := "$(BIN)/python" -m pytest
 INSTALL := tools/install
 SHELL_FILES = git ls-files -z '*.sh' '*.sbatch' '*.pbs' .ci/run 'tests/cluster/*-lab'
 
-.PHONY: demo test test-cluster test-release drill iperf simulate gpu-proof bench lint render image
+.PHONY: demo test test-cluster test-release drill iperf simulate simulate-burn-in gpu-proof bench lint render image
 
 demo: $(VENV)/.torch
 	"$(BIN)/seatrial" run ddp -n 2 --device cpu --dataset digits --checkpoint_path '{output_dir}/snapshot.pt'
@@ -42,6 +42,9 @@ iperf: $(VENV)/.test
 
 simulate: $(VENV)/.test
 	"$(BIN)/python" -m tests.acceptance.simulate
+
+simulate-burn-in: $(VENV)/.test
+	"$(BIN)/python" -m tests.acceptance.burn_in $(BURN_IN)
 
 # It installs nothing: it takes the environment if there is one, and otherwise $(PYTHON) as it is.
 gpu-proof:

@@ -60,3 +60,30 @@ tests:
         exp_alerts:
           - exp_labels: {case: fsdp, run: ill, severity: warning}
             exp_annotations: {summary: ill is over 20% slower than in the last hour}
+
+  - interval: 5m
+    input_series:
+      - {series: 'seatrial_check_failed{command="accept"}', values: 1x2400}
+      - {series: 'seatrial_check_host_failed{command="accept", host="a"}', values: 0x2400}
+      - {series: 'seatrial_check_host_failed{command="accept", host="b"}', values: 1x2400}
+      - {series: 'seatrial_check_timestamp_seconds{command="accept"}', values: 0x2400}
+      - {series: 'seatrial_check_failed{command="doctor"}', values: 1x2400}
+      - {series: 'seatrial_check_host_failed{command="doctor", host="a"}', values: 0x2400}
+      - {series: 'seatrial_check_timestamp_seconds{command="doctor"}', values: 0+300x2400}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: SeatrialHostFailed
+        exp_alerts:
+          - exp_labels: {command: accept, host: b, severity: critical}
+            exp_annotations: {summary: b has failed seatrial accept}
+      - eval_time: 10m
+        alertname: SeatrialClusterFailed
+        exp_alerts:
+          - exp_labels: {command: doctor, severity: critical}
+            exp_annotations: {summary: "seatrial doctor has failed, and names no host"}
+      - {eval_time: 7d, alertname: SeatrialCheckOverdue, exp_alerts: []}
+      - eval_time: 8d1h
+        alertname: SeatrialCheckOverdue
+        exp_alerts:
+          - exp_labels: {command: accept, severity: warning}
+            exp_annotations: {summary: seatrial accept has not run for 8 days}

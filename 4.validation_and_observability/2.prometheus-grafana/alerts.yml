@@ -56,3 +56,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} is over 20% slower than in the last hour"
+
+      # The rest are of `accept` and `doctor`, with --metrics_textfile.
+      - alert: SeatrialHostFailed
+        expr: seatrial_check_host_failed == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }} has failed seatrial {{ $labels.command }}"
+
+      - alert: SeatrialClusterFailed
+        expr: seatrial_check_failed == 1 unless ignoring (host) max without (host) (seatrial_check_host_failed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "seatrial {{ $labels.command }} has failed, and names no host"
+
+      - alert: SeatrialCheckOverdue
+        expr: time() - seatrial_check_timestamp_seconds > 8 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "seatrial {{ $labels.command }} has not run for 8 days"

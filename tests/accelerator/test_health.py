@@ -155,7 +155,9 @@ def test_what_happens_under_load_is_told_apart_from_what_was_there(health_of):
     }
     sick = [{"CurrentClocksThrottleReasons": 0x80}, {"xids": [74]}, {"link_errors": 11}, old]
     with_nvml([old | harmless, *sick, {"corrected": 1_000_012}, {"crc_errors": 1_000_040}])
-    watched = [watcher.ask(60) for _ in range(3)][-1]  # Each question takes a sample.
+    watched = [watcher.ask(60, then_afresh=ask == 2) for ask in range(3)][-1]  # Each question takes a sample.
+    with_nvml([old, {}, {}, {"link_errors": 11}, old, {"corrected": 1_000_012}, {"crc_errors": 1_000_040}])
+    assert not [each for each in found(judge_watched({"a": watcher.ask(60)})) if each[1][:5] != "GPU 2"]
     watcher.close()
     assert sorted((subject[:5], measured[:24]) for _, subject, measured in found(judge_watched({"a": watched}))) == [
         ("GPU 1", "throttled by power brake"),

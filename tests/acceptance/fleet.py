@@ -4,10 +4,12 @@
 
 import collections
 import contextlib
+import hashlib
 import math
 import platform
 import random
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from seatrial.acceptance import measurements as records
 from seatrial.acceptance.agents.messages import Reply
 from seatrial.acceptance.checks import (
     ACCEPTANCE,
-    JUDGES,
+    PROCEDURES,
     checkpoint,
     collectives,
     compute,
@@ -25,22 +27,26 @@ from seatrial.acceptance.checks import (
     parity,
     patterns,
     placement,
+    site,
+    storage,
     training,
     transport,
 )
 from seatrial.acceptance.checks.links.exchanges import Carried
-from seatrial.acceptance.driver import run_checks
 from seatrial.acceptance.hosts.devices import Describe, Device
-from seatrial.acceptance.hosts.health.record import Health, Watched
+from seatrial.acceptance.hosts.health.record import Gpu, Health, Watched
+from seatrial.acceptance.judging.conclusion import concluded
 from seatrial.acceptance.judging.verdict import Verdict
 from seatrial.acceptance.measurements import Expectations, Rank
 from seatrial.acceptance.measurer import Measurer, OutOfTime
 from seatrial.acceptance.plan import Plan
 from seatrial.acceptance.replay import replay
+from seatrial.acceptance.sequence import run_checks
 from seatrial.base.errors import Failure
 from seatrial.cluster.ports import Nic
 from seatrial.results.result import timestamp
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
+from seatrial.spec.terms import SURVEY
 from tests.acceptance.network import Network, Port
 
 VERSIONS = {"seatrial": __version__, "python": platform.python_version()}
@@ -128,6 +134,16 @@ class Fleet:
     dies: tuple | None = None
     """A host, and when."""
     names: list | None = None
+    epoch: float = 1_800_000_000
+    """When the run in hand began: on 15 January 2027."""
+    before_cycle: Callable = lambda _fleet, _number: None
+    xids: dict = field(default_factory=dict)
+    exit_codes: dict = field(default_factory=dict)
+    """By host, those of the site's command in turn. The last one stays."""
+    slow_mounts: dict = field(default_factory=dict)
+    corrupting_mounts: set = field(default_factory=set)
+    storage_rate: float = 100
+    """GB/s of the file system. A host alone reaches 5."""
 
     def __post_init__(self):
         self.names = self.names or [f"n{number:04}" for number in range(self.count)]
@@ -144,29 +160,58 @@ class Fleet:
         self.network = Network(places, on_a_leaf, self.per_node, thin_leaves=self.uplinks)
         self._hashes, self._lost_packets = {}, collections.Counter()
 
-    def accept(self, budget=600, only=ACCEPTANCE, floors=Floors(), command="accept", folder=None, replays=True):  # noqa: B008
-        """The result of judging the run's file, as `seatrial judge` does."""
-        checks, omitted = ([name for name in ACCEPTANCE if (name in only) == wanted] for wanted in (True, False))
-        plan = Plan(command, checks, min(budget / 6, 100), omitted, budget=budget if command == "accept" else None)
-        expected, config = Expectations(floors), {"budget": budget}
-        header = records.Header(
-            records.FORMAT, timestamp(), VERSIONS, config, plan, expected, self.names, self.per_node
+    def header(self, budget=600, only=ACCEPTANCE, contract=Contract(), command="accept", amends=None, **of_plan):  # noqa: B008
+        extras = [name for name, given in (("site", contract.site_checks), ("storage", "storage" in of_plan)) if given]
+        checks = [name for name in PROCEDURES if name in (*only, *extras)]
+        omitted, patience = [name for name in ACCEPTANCE if name not in only], min(budget / 6, 100)
+        plan = Plan(command, checks, patience, omitted, budget=budget if command == "accept" else None, **of_plan)
+        expected, started = Expectations(contract, amends=amends), timestamp(self.wall_clock())
+        return records.Header(
+            records.FORMAT, started, VERSIONS, {"budget": budget}, plan, expected, self.names, self.per_node
         )
-        verdict = Verdict(header, expected, JUDGES)
+
+    def accept(self, *words, folder=None, replays=True, **options):
+        """The result of judging the run's file, as `seatrial judge` does."""
+        header = self.header(*words, **options)
         with contextlib.ExitStack() as stack:
             folder = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
-            folder.mkdir(exist_ok=True)
-            stream = stack.enter_context((folder / records.FILE).open("wb"))
+            verdict, sha256 = self._measure(header, folder if replays else None)
+            self.live = concluded(verdict.result(), header, is_complete=verdict.is_complete)
+            self.live.summary["measurements_sha256"] = sha256
+            return replay(folder / records.FILE, Expectations()) if replays else self.live
+
+    def run_cycle(self, header, folder):
+        self.epoch, self.clock = self.wall_clock(), 0.0
+        self.before_cycle(self, int(folder.name))
+        return self._measure(header, folder)
+
+    def rest(self, seconds):
+        self.clock, self._group_of = self.clock + seconds, {}
+
+    def wall_clock(self):
+        return self.epoch + self.clock
+
+    def _measure(self, header, folder):
+        verdict, is_out_of_time = Verdict(header, PROCEDURES), False
+        with contextlib.ExitStack() as stack:
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                stream = stack.enter_context((folder / records.FILE).open("wb"))
+            digest = hashlib.sha256()
 
             def record(each):
                 verdict.add(each)
-                if replays:
-                    stream.write(bytes(records.raw(each)) + b"\n")
+                if folder:
+                    stream.write(line := bytes(records.raw(each)) + b"\n")
+                    digest.update(line)
 
-            self._record, is_out_of_time = record, False
+            self._record = record
             record(header)
-            measurer = Measurer(self, verdict, record, end=plan.budget or math.inf)
-            record(records.Began(records.SURVEY, 0))
+            site_checks = header.expectations.contract.site_checks
+            measurer = Measurer(self, verdict, record, site_checks=site_checks, end=header.plan.budget or math.inf)
+            record(records.Began(SURVEY, 0))
+            for host in self.lost:
+                record(records.Lost(host, "vanished"))
             self._survey(record)
             self._is_starting = True
             measurer.alone(Describe(), 0)
@@ -177,9 +222,7 @@ class Fleet:
             except OutOfTime:
                 is_out_of_time = True
             record(records.Ended(self.clock, is_out_of_time))
-            stream.flush()
-            self.live = verdict.result()
-            return replay(folder / records.FILE, Expectations()) if replays else self.live
+        return verdict, digest.hexdigest()
 
     def now(self):
         return self.clock
@@ -280,6 +323,8 @@ class Fleet:
         host = ranks[0].host
         usual = {
             "name": H100,
+            "identity": f"GPU-{host}-{ranks[0].local_rank} 0000:{ranks[0].local_rank:02}:00.0",
+            "versions": {"torch": "2.10.0+cu128", "cuda": "12.8"},
             "pcie_rate": 64.0,
             "memory": 80 << 30,
             "memory_rate": 3352.0,
@@ -338,14 +383,25 @@ class Fleet:
     def _bus_bandwidth(self, ranks, _request):
         return 350 if ranks[0].host == ranks[-1].host else self.all_reduce_across_hosts
 
+    def _site(self, ranks, _request):
+        codes = self.exit_codes.get(ranks[0].host, [0])
+        return site.Ran(codes.pop(0) if codes[1:] else codes[0], ["what it said"])
+
+    def _storage(self, ranks, request):
+        host = ranks[0].host
+        rate = min(5 * self._luck[host, "mount"] * self.slow_mounts.get(host, 1), self.storage_rate / request.at_once)
+        windows = (self._noisy(level, 5) for level in (rate, rate, 2000, 300))
+        return storage.Accessed(*windows, wrong=int(host in self.corrupting_mounts))
+
     def _overlap(self, *_):
         return overlap.Overlapped(compute.Work("bf16", 900, 0, "x", 2e-3), 90, 0)
 
     def _reach(self, ranks, _request):
         return {target: False for source, target in self.cut_links if source == ranks[0].host}
 
-    def _health(self, *_):
-        return Watched(*[Health("NVML")] * 2)
+    def _health(self, ranks, _request):
+        health = Health("NVML", gpus=[Gpu(0)] if ranks[0].host in self.xids else [])
+        return Watched(health, health, {0: [f"Xid {xid}" for xid in self.xids.get(ranks[0].host, ())]})
 
     def _patterns(self, *_):
         return patterns.Covered(1 << 36, 0)

@@ -14,7 +14,7 @@ from seatrial.acceptance.hosts.survey import AskHost, Meet
 from seatrial.acceptance.measurements import Rank
 from seatrial.cluster.nccl import training_nics
 from seatrial.cluster.ports import Nic
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
 from tests.acceptance.fleet import Fleet
 from tests.acceptance.network import Network, Port
 
@@ -112,7 +112,7 @@ class Reference(Fleet):
     def accept(self, **options):
         """With the default budget, and with the one line that a thin spine needs."""
         stated = self.design.oversubscription if self.design.oversubscription > 1 else None
-        return super().accept(**{"floors": Floors(oversubscription=stated)} | options)
+        return super().accept(**{"contract": Contract(oversubscription=stated)} | options)
 
     def join_seconds(self, ranks):
         is_first, self._has_compiled = len(ranks) > 1 and not self._has_compiled, self._has_compiled or len(ranks) > 1

@@ -21,7 +21,7 @@ from seatrial.results.certificate import certificate
 from seatrial.results.changes import changes_since
 from seatrial.results.findings import Chart, Component, Finding, judged
 from seatrial.results.result import Check, Result, read_result
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
 from tests.acceptance.hosts import alarms, on_hosts
 from tests.cluster.faults import bad_silicon
 from tests.support import SEATRIAL, background, result_of, run, script, seatrial, wait_for
@@ -256,7 +256,7 @@ def test_bad_usage_is_refused_before_anything_is_written(words, message, capsys)
 
 def test_every_floor_has_its_check_and_a_run_that_judged_nothing_fails():
     pairs = Placement("srun", ["a", "b"], 2)
-    every_floor = Floors(**dict.fromkeys(set(Floors.__struct_fields__) - {"source"}, 1))
+    every_floor = Contract(**dict.fromkeys(set(Contract.__struct_fields__) - {"source"}, 1))
     require_measurable(every_floor, "--expect", Plan("accept", ACCEPTANCE, 15), pairs)
     checks = json.loads(seatrial("test", "--only=links", "--device=cpu", "--json", code=1).stdout)["checks"]
     assert [(check["name"], check["status"]) for check in checks] == [("links", "SKIP"), ("--only", "FAIL")]

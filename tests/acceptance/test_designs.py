@@ -6,7 +6,7 @@ import pytest
 
 from seatrial.acceptance.measurements import Rank
 from seatrial.results.findings import findings_of
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
 from tests.acceptance import table
 from tests.acceptance.fleet import Fleet
 from tests.acceptance.network import Port
@@ -71,7 +71,7 @@ def test_static_routes_that_collide_blame_no_host_and_pass_once_stated():
         return links_of(on_rails(48, "static", is_topology_known=False, is_shuffled=True), **options)
 
     assert found(colliding()) == {"links": [("switch group", [])]}
-    assert colliding(floors=Floors(oversubscription=3)).verdict == "PASS"
+    assert colliding(contract=Contract(oversubscription=3)).verdict == "PASS"
 
 
 def test_rails_that_are_not_joined_blame_no_host_and_pass_once_nccl_is_told():
@@ -105,7 +105,7 @@ def test_wrong_bits_hide_neither_at_a_far_socket_nor_behind_a_stated_spine():
             return readings
 
     fleet = WrongOnce(32, 1, uplinks={0: 0.5, 1: 0.5}, corrupting_nics={Rank("n0000")})
-    assert found(links_of(fleet, floors=Floors(oversubscription=2))) == {"links": [("link", [])]}
+    assert found(links_of(fleet, contract=Contract(oversubscription=2))) == {"links": [("link", [])]}
 
 
 def test_the_switch_groups_are_inferred_where_no_scheduler_tells_them():

@@ -11,13 +11,13 @@ import pytest
 from seatrial.acceptance.measurements import FILE, Rank
 from seatrial.cli import main
 from seatrial.results.certificate import write_verdict
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
 from tests.acceptance.fleet import Fleet
 from tests.support import result_of, script, seatrial, snapshot_of
 
 
-def accepted(folder, floors=Floors(), **faults):  # noqa: B008
-    write_verdict(Fleet(3, 2, **faults).accept(folder=folder, floors=floors), Path(folder))
+def accepted(folder, contract=Contract(), **faults):  # noqa: B008
+    write_verdict(Fleet(3, 2, **faults).accept(folder=folder, contract=contract), Path(folder))
     return Path(folder)
 
 
@@ -39,7 +39,7 @@ def test_it_needs_no_torch_gives_the_same_result_and_leaves_the_first_alone():
 def test_other_expectations_give_another_verdict_and_the_runs_own_hold_otherwise(capsys):
     accepted("out")
     accepted("quicker", everywhere=1.5)
-    accepted("strict", Floors(bf16_tflops=900))
+    accepted("strict", Contract(bf16_tflops=900))
     low, high = script("low.toml", "bf16_tflops = 100"), script("high.toml", "bf16_tflops = 900\nbusbw = 900")
     before = snapshot_of(".")
     assert judged(capsys, "out") == judged(capsys, "strict", "--expect", low) == set()

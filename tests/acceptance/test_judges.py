@@ -19,7 +19,8 @@ from seatrial.acceptance.measurements import Rank
 from seatrial.cluster import ports
 from seatrial.cluster.nccl import training_nics
 from seatrial.results.findings import findings_of
-from seatrial.spec.floors import Floors, published_floors
+from seatrial.spec.contract import Contract
+from seatrial.spec.floors import published_floors
 from tests.acceptance.fleet import Fleet, on_all_ranks
 from tests.acceptance.simulate import other_faults, score, slow_devices
 from tests.support import script
@@ -57,9 +58,9 @@ def test_512_hosts_of_8_fit_ten_minutes_also_with_faults_to_confirm():
 
 def test_a_fleet_that_is_slow_everywhere_fails_and_blames_no_host():
     assert found(Fleet(8, everywhere=0.3).accept()) == {"links": [("fleet", [])], "compute speed": [("fleet", [])]}
-    contract = Floors(bf16_tflops=700, tokens_per_second=1e9, save_bandwidth=5, busbw=900, link_bandwidth=49)
+    contract = Contract(bf16_tflops=700, tokens_per_second=1e9, save_bandwidth=5, busbw=900, link_bandwidth=49)
     names = ("links", "compute speed", "fabric speed", "training speed", "storage speed")
-    assert found(Fleet(8).accept(floors=contract)) == {name: [("fleet", [])] for name in names}
+    assert found(Fleet(8).accept(contract=contract)) == {name: [("fleet", [])] for name in names}
 
 
 def test_memory_at_half_its_clock_fails_the_fleet_by_what_the_devices_declare():
@@ -84,7 +85,7 @@ def test_the_line_rate_is_asked_only_where_results_are_published_and_allows_for_
     assert "fabric against line rate" in [check.name for check in Fleet(2, 4).accept().not_judged()]
     for is_topology_known, verdict in ((False, "PASS"), (True, "FAIL")):
         fleet = Fleet(8, all_reduce_across_hosts=190, is_topology_known=is_topology_known)
-        assert fleet.accept(floors=Floors(oversubscription=2)).verdict == verdict
+        assert fleet.accept(contract=Contract(oversubscription=2)).verdict == verdict
 
 
 def test_a_position_is_compared_with_the_same_one_on_other_hosts():
@@ -136,12 +137,12 @@ def test_a_thin_uplink_fails_and_blames_no_host(hosts, share):
 @pytest.mark.parametrize("is_topology_known", [True, False])
 @pytest.mark.parametrize("hosts", [48, 100])
 def test_a_spine_of_2_to_1_is_measured_passes_once_it_is_stated_and_hides_no_fault(hosts, is_topology_known):
-    def judged(floors=Floors(oversubscription=2), thinner=(), **faults):  # noqa: B008
+    def judged(contract=Contract(oversubscription=2), thinner=(), **faults):  # noqa: B008
         uplinks = dict.fromkeys(range(7), 0.5) | dict.fromkeys(thinner, 0.2)
         fleet = Fleet(hosts, 2, uplinks=uplinks, is_topology_known=is_topology_known, **faults)
-        return fleet.accept(only=["links"], floors=floors)
+        return fleet.accept(only=["links"], contract=contract)
 
-    unstated, stated = judged(Floors()), judged()
+    unstated, stated = judged(Contract()), judged()
     assert found(unstated) == found(judged(thinner=[1])) == {"links": [("switch group", [])]}
     assert stated.verdict == "PASS" and len(stated.summary["good_hosts"]) == hosts
     assert all(
@@ -177,7 +178,7 @@ def test_waiting_for_a_core_is_not_the_networks_latency_and_hides_none():
 def test_a_quick_run_on_cpus_excuses_a_stream_that_waited_for_a_core_within_limits():
     def suspects(share, stalled, device="cpu", command="test", floor=1):
         fleet = Fleet(3, 1, device=device, slow_nics={Rank("n0001"): share}, stalled_hosts={"n0001": stalled})
-        result = fleet.accept(only=["links"], command=command, floors=Floors(link_bandwidth=floor))
+        result = fleet.accept(only=["links"], command=command, contract=Contract(link_bandwidth=floor))
         return next(check.hosts for check in result.checks if check.name == "links")
 
     assert suspects(0.2, stalled=0.7) == []

@@ -17,7 +17,7 @@ from seatrial.acceptance.replay import replay
 from seatrial.results.certificate import certificate
 from seatrial.results.junit import junit_xml
 from seatrial.results.summary import standing
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
 from tests.acceptance.fleet import SHAPES, Fleet, Mishap, on_all_ranks
 
 PROBES = sorted({probe for name in ACCEPTANCE for probe in PROCEDURES[name].probes})
@@ -188,7 +188,7 @@ def test_two_hosts_whose_every_path_is_slow_are_not_called_good():
     result = Fleet(2, slow_nics=halved).accept()
     assert (result.verdict, result.summary["good_hosts"]) == ("INCOMPLETE", []) and "third host" in result.to_json()
     assert Fleet(2).accept().verdict == "PASS" and Fleet(3, slow_nics=halved).accept().guilty() == ["n0001"]
-    assert Fleet(2, slow_nics=halved).accept(floors=Floors(link_bandwidth=40)).verdict == "FAIL"
+    assert Fleet(2, slow_nics=halved).accept(contract=Contract(link_bandwidth=40)).verdict == "FAIL"
 
 
 def test_what_was_not_asked_for_makes_a_pass_partial_everywhere():
@@ -200,7 +200,7 @@ def test_what_was_not_asked_for_makes_a_pass_partial_everywhere():
     ):
         page = certificate(result)
         assert result.exit_code == 0 and "the checks that ran" in standing(result)
-        assert "PASS, partial" in page and what in page and "Nothing: every check" not in page
+        assert "PASS<small>partial" in page and what in page.partition("</section>")[0]
         assert re.search(rf'name="partial"><skipped message="[^"]*{what}', junit_xml(result).decode())
 
 

@@ -92,8 +92,7 @@ def test_contributings_check_and_scheduler_work_as_it_says():
     for name, text in blocks:
         script(name, text)
     lists = {
-        "acceptance/checks": "from .random_bits import RANDOM_BITS\nPROCEDURES['random'] = RANDOM_BITS\n"
-        "JUDGES['random'] = RANDOM_BITS.judge\n",
+        "acceptance/checks": "from .random_bits import RANDOM_BITS\nPROCEDURES['random'] = RANDOM_BITS\n",
         "cluster/schedulers": "from .lsf import Lsf\nSCHEDULERS += (Lsf,)\n",
     }
     for folder, lines in lists.items():

@@ -14,7 +14,7 @@ from seatrial.results.folder import read_description
 from seatrial.results.metrics import read_rows
 from seatrial.results.result import read_result
 from seatrial.spec.case import Case
-from seatrial.spec.floors import read_floors
+from seatrial.spec.contract import read_contract
 from seatrial.spec.preset import Preset
 from seatrial.spec.records import load
 from seatrial.training.checkpoint_files import defect, read_metadata
@@ -153,7 +153,7 @@ def test_toml_files_open(release):
     job = seatrial("render", "ddp", "--target", "pbs", "--site", "toml/site.toml").stdout
     assert "#PBS -l filesystems=home:scratch" in job and "module load pytorch" in job
     if release != "0.1.0":
-        assert read_floors(Path("toml/expect.toml")).stated()["bf16_tflops"] == 600
+        assert read_contract(Path("toml/expect.toml")).stated()["bf16_tflops"] == 600
 
 
 @each_release

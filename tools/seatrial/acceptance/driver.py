@@ -4,10 +4,10 @@
 
 import contextlib
 import math
-import platform
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,32 +15,39 @@ from typing import Any
 
 import msgspec
 
-from seatrial import __version__
 from seatrial.acceptance import measurements as records
 from seatrial.acceptance.agents.groups import LiveCluster
 from seatrial.acceptance.agents.pool import AgentPool, agents_task
-from seatrial.acceptance.checks import JUDGES, PROCEDURES
+from seatrial.acceptance.asked import least_budget
+from seatrial.acceptance.burn_in import BurnIn, can_resume
+from seatrial.acceptance.checks import PROCEDURES
 from seatrial.acceptance.checks.procedure import Phase
+from seatrial.acceptance.header import header_of
 from seatrial.acceptance.hosts import arrival
 from seatrial.acceptance.hosts.devices import AskTorch, Describe
 from seatrial.acceptance.hosts.judge import unusable_hosts
-from seatrial.acceptance.hosts.survey import Survey, unnamed_hosts
+from seatrial.acceptance.hosts.survey import Survey
+from seatrial.acceptance.judging.conclusion import concluded
 from seatrial.acceptance.judging.verdict import Verdict
-from seatrial.acceptance.measurements import SURVEY, Expectations, Header, Record
+from seatrial.acceptance.measurements import Expectations, Header, Record
 from seatrial.acceptance.measurer import Measurer, OutOfTime
-from seatrial.acceptance.plan import Plan, divide_budget
-from seatrial.base.console import tell
+from seatrial.acceptance.plan import Plan
+from seatrial.acceptance.sequence import run_checks, step
+from seatrial.base.claim import Claim
 from seatrial.base.errors import Failure
-from seatrial.base.secrets import redact, redact_all
-from seatrial.cluster.machine import NODE_NAME
+from seatrial.base.secrets import redact
 from seatrial.launch.session import Session, Task
-from seatrial.protocol import Kind
+from seatrial.protocol import Failed, Kind
 from seatrial.results.certificate import write_verdict
 from seatrial.results.folder import fresh_verdict
-from seatrial.results.result import FAIL, WARN, Result, timestamp
+from seatrial.results.gauges import write_gauges
+from seatrial.results.result import FAIL, Result, timestamp
+from seatrial.results.seal import OF_MEASUREMENTS
+from seatrial.spec.terms import SURVEY
 
-_OVERRUN, _OVERTIME = 1.03, 0.04  # Ending the agents and writing the certificate take the rest of a tenth.
+_OVERRUN = 1.03  # Asking for the GPUs' health, ending the agents and writing the certificate take the rest of a tenth.
 _START_UP_IN_PATIENCES = 5
+_LOG = "ranks.log"
 
 
 @dataclass(frozen=True)
@@ -52,70 +59,97 @@ class Conclusion:
 
 
 class Driver:
-    def __init__(self, session: Session, plan: Plan, expected: Expectations, config: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Session, plan: Plan, expected: Expectations, config: dict[str, Any], words: Sequence[str] = ()
+    ) -> None:
+        """`words` are those after the command's name."""
         self._session, self._plan, self._began = session, plan, time.monotonic()
-        versions, placement = {"seatrial": __version__, "python": platform.python_version()}, session.placement
-        is_on_kubernetes = bool(session.system.env.get(NODE_NAME))
-        cluster = unnamed_hosts(placement), placement.per_node, placement.rendezvous is not None
-        self._header = Header(
-            records.FORMAT, timestamp(), versions, redact_all(config), plan, expected, *cluster, is_on_kubernetes
+        self._header, self._site_checks = (
+            header_of(session, plan, expected, config, words),
+            expected.contract.site_checks,
         )
-        self._verdict = Verdict(self._header, expected, JUDGES)
+        self._textfile: Path | None = config.get("metrics_textfile")
+        self._verdict = Verdict(self._header, PROCEDURES)
         self._recorder: records.Recorder | None = None
         self._probes = sorted({probe for name in plan.checks for probe in PROCEDURES[name].probes})
+        self._has_cycled = False
+        self._of_survey: list[Record] = []
+        self._of_hosts: list[Record] = []
+        """Each later cycle of a burn-in begins with these two, so that its file stands alone."""
 
     def command_line(self) -> str:
         return str(self._session.line(self._agents_here()))
+
+    def can_resume(self, folder: Path) -> bool:
+        return can_resume(folder, self._header)
 
     def await_nodes(self, seconds: float | None) -> None:
         """The budget starts after it."""
         arrival.await_nodes(self._session, seconds)
         self._began, self._header = time.monotonic(), msgspec.structs.replace(self._header, started=timestamp())
-        self._verdict = Verdict(self._header, self._header.expectations, JUDGES)
+        self._verdict = Verdict(self._header, PROCEDURES)
 
     def follow(self) -> int:
         """On a node that does not lead: lend it to node 0's launcher, whose verdict ends it."""
         if not self._plan.is_quick:
             self._survey().gather()
-        step = self._session.start(self._agents_here())
-        while not futures.wait([step], 0.1).done:
+        agents = self._session.start(self._agents_here())
+        while not futures.wait([agents], 0.1).done:
             if stop := self._session.signalled:
                 raise stop
-        failure = step.result().failure
+        failure = agents.result().failure
         if failure and failure.kind is not Kind.EXIT:
             raise failure
-        return step.result().exit_code
+        return agents.result().exit_code
 
     def survey_only(self) -> Conclusion:
-        """It starts no rank, and leaves no file."""
-
-        def survey() -> None:
+        """It starts no rank, and leaves no folder."""
+        with self._to_the_end():
             self._record(records.Began(SURVEY, 0))
             self._survey().gather()
             self._record(records.Finished(self._elapsed))
-
-        return self._conclude(survey)
+        return self._conclude(self._result(), self._verdict.stop, None)
 
     def lead(self, folder: Path) -> Conclusion:
         with (
-            fresh_verdict(folder) as claim,
-            records.Recorder(folder) as self._recorder,
-            (folder / "ranks.log").open("a") as log,
+            contextlib.closing(Claim(folder)) if self.can_resume(folder) else fresh_verdict(folder) as claim,
+            (folder / _LOG).open("a") as log,
         ):
-            self._record(self._header)
-            pool = AgentPool(self._session, self._probes, self._plan.patience, log, self._record)
+            self._folder = folder
+            self._pool = AgentPool(self._session, self._probes, self._plan.patience, log, self._record)
+            self._cluster = LiveCluster(self._pool, self._plan, folder, self._began)
             ending = (FAIL, 1)
             try:
-                conclusion = self._conclude(lambda: self._measure(pool, folder))
+                if self._plan.is_burn_in:
+                    burn_in = BurnIn(folder, self._header, lambda result: self._publish(result, folder))
+                    result = burn_in.run(self, least_budget(self._session, self._plan))
+                    stop = burn_in.stop
+                else:
+                    sha256 = self._accept(self._header, folder)
+                    result, stop = self._result(), self._verdict.stop
+                    result.summary[OF_MEASUREMENTS] = sha256
                 claim.free_reserve()
-                try:
-                    write_verdict(conclusion.result, folder)
-                except Failure as failure:
-                    conclusion = Conclusion(conclusion.result, conclusion.exit_code or 1, failure)
+                conclusion = self._conclude(result, stop, folder)
                 ending = (conclusion.result.verdict, conclusion.exit_code)
             finally:
-                pool.close(*ending)
+                self._pool.close(*ending)
         return conclusion
+
+    def run_cycle(self, header: Header, folder: Path) -> tuple[Verdict, str]:
+        self._cluster.began = self._began = time.monotonic()
+        self._verdict = Verdict(header, PROCEDURES)
+        sha256 = self._accept(header, folder)
+        with contextlib.suppress(OSError), (self._folder / _LOG).open("r+b") as log, (folder / _LOG).open("wb") as own:
+            shutil.copyfileobj(log, own)
+            log.truncate(0)
+        self._has_cycled = True
+        return self._verdict, sha256
+
+    def rest(self, seconds: float) -> None:
+        self._cluster.rest(seconds)
+
+    def wall_clock(self) -> float:
+        return time.time()
 
     @property
     def _elapsed(self) -> float:
@@ -130,42 +164,64 @@ class Driver:
         return Survey(self._session, self._plan.patience, self._record, self._began, with_torch=not self._plan.checks)
 
     def _record(self, record: Record) -> None:
+        if isinstance(record, records.Named | records.Lost):
+            self._of_hosts.append(record)
+        self._note(record)
+
+    def _note(self, record: Record) -> None:
         self._verdict.add(record)
         if self._recorder and not self._recorder.failure:
             self._recorder.write(record)
             if failure := self._recorder.failure:
                 self._verdict.add(records.Unrecorded(redact(failure.message)))
 
-    def _conclude(self, measure: Callable[[], None]) -> Conclusion:
+    @contextlib.contextmanager
+    def _to_the_end(self) -> Iterator[None]:
         is_out_of_time, stop = False, None
         try:
-            measure()
+            yield
         except OutOfTime:
             is_out_of_time = True
         except Failure as failure:
-            if failure.kind is not Kind.INTERRUPTED:
+            if failure.kind is not Kind.INTERRUPTED and not self._has_cycled:  # Days of measuring deserve a verdict.
                 raise
-            stop = failure
-        self._record(records.Ended(self._elapsed, is_out_of_time, stop.event() if stop else None))
-        result = self._verdict.result()
-        return Conclusion(result, stop.exit_code if stop else result.exit_code)
+            stop = failure.event()
+        self._record(records.Ended(self._elapsed, is_out_of_time, stop))
 
-    def _measure(self, pool: AgentPool, folder: Path) -> None:
-        plan, cluster = self._plan, LiveCluster(pool, self._plan, folder, self._began)
-        measurer = Measurer(cluster, self._verdict, self._record, folder, self._session)
+    def _result(self) -> Result:
+        return concluded(self._verdict.result(), self._header, is_complete=self._verdict.is_complete)
+
+    def _conclude(self, result: Result, stop: Failed | None, folder: Path | None) -> Conclusion:
+        exit_code = stop.exit_code if stop else result.exit_code
+        try:
+            self._publish(result, folder)
+        except Failure as failure:
+            return Conclusion(result, exit_code or 1, failure)
+        return Conclusion(result, exit_code)
+
+    def _publish(self, result: Result, folder: Path | None) -> None:
+        if folder:
+            write_verdict(result, folder)
+        if self._textfile:
+            write_gauges(result, self._textfile)
+
+    def _accept(self, header: Header, folder: Path) -> str:
+        """Returns the SHA-256 of what it has recorded."""
+        with records.Recorder(folder) as self._recorder:
+            if failure := self._recorder.failure:
+                self._verdict.add(records.Unrecorded(redact(failure.message)))
+            self._record(header)
+            with self._to_the_end():
+                self._measure(header.plan)
+        sha256, self._recorder = self._recorder.sha256, None
+        return sha256
+
+    def _measure(self, plan: Plan) -> None:
+        cluster = self._cluster
+        measurer = Measurer(cluster, self._verdict, self._record, self._folder, self._session, self._site_checks)
         measurer.end = _OVERRUN * plan.budget if plan.budget else math.inf
-        with _step(measurer, SURVEY):
-            if not plan.is_quick:
-                silent = self._survey().gather()
-                pool.names = list(measurer.evidence.all_hosts)
-                for host in silent:
-                    pool.lose(host, "did not answer the survey")
-            cluster.await_ready(plan.budget / 2 if plan.budget else _START_UP_IN_PATIENCES * plan.patience)
-            measurer.alone(Describe(), plan.patience)
-            for host, why in unusable_hosts(measurer.evidence).items():
-                pool.lose(host, why)
-            if not plan.is_quick:
-                measurer.on_each_host(AskTorch(), 10)
+        with step(measurer, SURVEY):
+            self._take_stock(measurer)
 
         def prepare(phase: Phase, count: int) -> None:
             cluster.faults = _planted(measurer, count)
@@ -174,64 +230,26 @@ class Driver:
 
         run_checks(measurer, prepare)
 
-
-def run_checks(measurer: Measurer, prepare: Callable[[Phase, int], None] = lambda _phase, _count: None) -> None:
-    """The parts come first. An acceptance then runs the whole without the guilty, to show that the others pass."""
-    plan, evidence, verdict, count = measurer.plan, measurer.evidence, measurer.verdict, 0
-    procedures = [PROCEDURES[name] for name in plan.checks]
-    if plan.budget and evidence.hosts:
-        now = measurer.cluster.now()
-        measurer.durations = divide_budget(measurer.fleet, plan.budget - now, now)
-        measurer.record(records.Planned(measurer.durations))
-        procedures.sort(key=lambda each: each.phase.value)
-
-    def run_each(*, launches: bool, is_quiet: bool = False) -> None:
-        nonlocal count
-        for procedure in (each for each in procedures if (each.phase is Phase.LAUNCHES) == launches):
-            # Among the parts, a guilty host is still measured, since one fault may hide another.
-            without = [host for host, failed in verdict.guilty.items() if procedure.leaves_out(failed, plan)]
-            if set(evidence.hosts) - set(without):
-                count += 1
-                prepare(procedure.phase, count)
-                with _step(measurer, procedure.name, without, is_quiet=is_quiet):
-                    procedure.measure(measurer)
-
-    try:
-        run_each(launches=False)
-    except OutOfTime:
-        _ask_health_in_overtime(measurer)
-        raise
-    for number in range(2, sys.maxsize):
-        if (left := plan.duration - measurer.cluster.now()) <= 0 or not (count and evidence.hosts):
-            break
-        tell(f"round {number}, with {left:.0f} s left")
-        run_each(launches=False, is_quiet=True)
-    run_each(launches=True)
-
-
-def _ask_health_in_overtime(measurer: Measurer) -> None:
-    """A GPU's fault may be why the budget ended."""
-    measurer.end += _OVERTIME * (measurer.plan.budget or 0)
-    for procedure in (PROCEDURES[name] for name in measurer.plan.checks):
-        if procedure.phase is Phase.AFTERWARDS and not measurer.evidence.on_cpu:
-            with _step(measurer, procedure.name):
-                procedure.measure(measurer)
-
-
-@contextlib.contextmanager
-def _step(measurer: Measurer, name: str, without: Sequence[str] = (), *, is_quiet: bool = False) -> Iterator[None]:
-    now, budget, rows = measurer.cluster.now(), measurer.plan.budget, measurer.verdict.rows.checks
-    if not is_quiet:
-        tell(f"[{now:3.0f} of {budget:.0f} s] {name} ..." if budget else f"{name} ...")
-    before = {row.name: row.status for row in rows.values()}
-    measurer.round = 0
-    measurer.failures.clear()
-    measurer.record(records.Began(name, round(now, 2), list(without)))
-    yield
-    measurer.record(records.Finished(round(measurer.cluster.now(), 2)))
-    for row in rows.values():
-        if row.status in (WARN, FAIL) and row.status != before.get(row.name):
-            tell(f"{row.status} {row.name}" + (f": {','.join(row.hosts[:8])}" if row.hosts else ""))
+    def _take_stock(self, measurer: Measurer) -> None:
+        plan, pool, is_first = measurer.plan, self._pool, not self._of_survey
+        for record in (*self._of_hosts, *self._of_survey):
+            self._note(record)
+        if is_first and not plan.is_quick:
+            silent = self._survey().gather()
+            pool.names = list(measurer.evidence.all_hosts)
+            for host in silent:
+                pool.lose(host, "did not answer the survey")
+        self._cluster.await_ready(plan.budget / 2 if plan.budget else _START_UP_IN_PATIENCES * plan.patience)
+        measurer.alone(Describe(), plan.patience)
+        for host, why in unusable_hosts(measurer.evidence).items():
+            pool.lose(host, why)
+        if is_first and not plan.is_quick:
+            measurer.on_each_host(AskTorch(), 10)
+            self._of_survey = [
+                msgspec.structs.replace(each, time=0)
+                for each in measurer.evidence.measured
+                if each.probe != Describe.probe
+            ]
 
 
 def _planted(measurer: Measurer, count: int) -> dict[records.Rank, str]:

@@ -3,6 +3,7 @@
 """The records of `measurements.jsonl`, which are all that measuring and judging share. Users keep these files."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +16,11 @@ from seatrial.acceptance.plan import Durations, Plan
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import write_failure
 from seatrial.base.text import read_lines
-from seatrial.spec.floors import Floors
+from seatrial.results.result import Check, seconds_of
+from seatrial.spec.contract import Contract
 
 FILE = "measurements.jsonl"
 FORMAT = 1
-SURVEY = "survey"
-"""The step before the checks, in which the ranks start and the hosts describe themselves."""
 
 Reading = TypeVar("Reading")
 
@@ -44,6 +44,10 @@ class Request(msgspec.Struct, Generic[Reading], frozen=True):
         """Whether its group must go through the NICs, even where NVLink joins the hosts."""
         return False
 
+    def needs_free_devices(self) -> bool:
+        """Whether no process of ours may hold an accelerator meanwhile."""
+        return False
+
     def connects_anew(self) -> bool:
         """Otherwise, ranks that ran together last time keep their process group."""
         return False
@@ -53,11 +57,13 @@ class Request(msgspec.Struct, Generic[Reading], frozen=True):
 
 
 class Expectations(msgspec.Struct, frozen=True):
-    floors: Floors = Floors()
+    contract: Contract = msgspec.field(default_factory=Contract, name="floors")
     baseline: dict[str, Any] | None = None
     """An earlier result.json."""
     margin: float = 0.0
     strict: bool = False
+    amends: dict[str, Any] | None = None
+    """Of a retest: the result.json whose failed hosts it measures again."""
 
 
 class _Record(msgspec.Struct, frozen=True, tag_field="record", tag=str.lower, omit_defaults=True):
@@ -77,6 +83,12 @@ class Header(_Record, frozen=True):
     """Whether a platform started a launcher on each node, as Kubernetes does."""
     is_on_kubernetes: bool = False
     """Whether the hosts have the names of Kubernetes nodes."""
+    occasion: dict[str, str] = {}
+    """The cluster, the job, the operator and the command."""
+
+    def moment(self, time: float) -> float:
+        """Seconds since the epoch."""
+        return seconds_of(self.started) + time
 
 
 class Named(_Record, frozen=True):
@@ -139,7 +151,46 @@ class Ended(_Record, frozen=True):
     stop: protocol.Failed | None = None
 
 
-Record = Header | Named | Planned | Began | Measured | Finished | Lost | Restarted | Unrecorded | Ended
+class Cycle(_Record, frozen=True):
+    """What one cycle of a burn-in found. Its measurements have a file of their own, which may be gone."""
+
+    number: int
+    time: float
+    """At its end, without the time between two jobs."""
+    ended: str
+    sha256: str
+    """Of that file. It is empty if the job was killed while writing it."""
+    is_complete: bool
+    is_cut_short: bool = False
+    """By a signal or a kill, which says nothing of the cluster."""
+    hosts: list[str] = []
+    """Only where they are not those of the cycle before."""
+    not_good: list[str] = []
+    lost: list[str] = []
+    alarms: list[Check] = []
+    """The rows that did not pass. A finding that an earlier cycle had is left out."""
+    suspects: dict[str, list[str]] = {}
+    """For each row about probes that crashed or hung once, on which hosts."""
+    worst: dict[str, dict[str, dict[str, Any]]] = {}
+    """By row and line of the contract: the worst host, with its measure."""
+    speeds: dict[str, float] = {}
+
+
+class Resumed(_Record, frozen=True):
+    """A burn-in goes on, in another job or after a requeue."""
+
+    started: str
+    occasion: dict[str, str]
+
+
+Record = (
+    Header | Named | Planned | Began | Measured | Finished | Lost | Restarted | Unrecorded | Ended | Cycle | Resumed
+)
+
+
+def file_in(folder: Path) -> Path | None:
+    """A burn-in packs the files of its cycles."""
+    return next((path for path in (folder / FILE, folder / f"{FILE}.gz") if path.is_file()), None)
 
 
 def raw(value: object) -> msgspec.Raw:
@@ -152,28 +203,39 @@ class Recorder:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
         self.failure: Failure | None = None
+        self._digest, self._files = hashlib.sha256(), contextlib.ExitStack()
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
 
     def __enter__(self) -> "Recorder":
         try:
-            self._file = self._path.open("ab")
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._files.enter_context(self._path.open("wb", buffering=0))
         except OSError as error:
-            raise write_failure(self._path, error) from None
+            self.failure = write_failure(self._path, error)
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):  # `failure` has it.
-            self._file.close()
+        with contextlib.suppress(OSError):
+            self._files.close()
 
     def write(self, record: Record) -> None:
         if self.failure:
             return
+        whole, line = self._file.tell(), protocol.encode(record)
         try:
-            self._file.write(protocol.encode(record))
-            self._file.flush()
+            while (written := self._file.tell() - whole) < len(line):
+                self._file.write(line[written:])
             if not isinstance(record, Measured):  # So that it outlives this host.
                 os.fsync(self._file.fileno())
         except OSError as error:
             self.failure = write_failure(self._path, error)
+            with contextlib.suppress(OSError):  # The SHA-256 is of whole lines.
+                self._file.truncate(whole)
+        else:
+            self._digest.update(line)
 
 
 def read_records(path: Path) -> Iterator[Record]:

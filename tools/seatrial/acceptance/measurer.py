@@ -17,6 +17,7 @@ from seatrial.acceptance.plan import MOST_ROUNDS, QUICK, Durations, Fleet, Plan
 from seatrial.base.errors import Failure
 from seatrial.launch.session import Session
 from seatrial.protocol import Kind
+from seatrial.spec.contract import SiteCheck
 
 _TIME_LIMIT_IN_PATIENCES = 5
 _LARGEST_BLOCK = 1 << 30
@@ -51,6 +52,8 @@ class Measurer:
     record: Callable[[Record], None]
     folder: Path = Path()
     session: Session | None = None
+    site_checks: Sequence[SiteCheck] = ()
+    """With their commands as they were written. The records have them redacted."""
     durations: Durations = QUICK
     end: float = math.inf
     round: int = 0
@@ -135,10 +138,10 @@ class Measurer:
         ordered = self.evidence.by_switch(hosts)
         return [self.evidence.ranks_of(part) for part in _split(ordered, least)]
 
-    def until_sure(self, measure: Callable[[], None]) -> None:
+    def until_sure(self, measure: Callable[[], None], *, always: bool = False) -> None:
         """All parts are measured again, since only speeds from the same minutes can be compared."""
         measure()
-        while self.round + 1 < MOST_ROUNDS and any(each.wants_repeat for each in self.verdict.judgements()):
+        while self.round + 1 < MOST_ROUNDS and (always or any(each.wants_repeat for each in self.verdict.judgements())):
             self.round += 1
             measure()
 

@@ -17,6 +17,7 @@ _QUICK_LOAD, _SHORTEST_LOAD, _SHORTEST_STREAM = 1.0, 2.0, 0.25
 _LONGEST_STREAM, _LONGEST_TRAINING = 10.0, 60.0
 _STREAMS_OF_A_PAIR = 4
 _SLACK = 0.06
+_SHORTEST_STORAGE, _SHARE_OF_STORAGE = 20.0, 0.35
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -32,6 +33,17 @@ class Plan(msgspec.Struct, frozen=True):
     duration: float = 0.0
     """For which the checks are repeated."""
     fault: Fault | None = None
+    storage: list[str] = []
+    storage_size: int = 0
+    """The most bytes that a host keeps in each of those folders."""
+    site_seconds: float = 0.0
+    """The time limits of the site's own checks, added up."""
+    cycle: float | None = None
+    """Of a burn-in: the budget of each cycle. The plan of one cycle has that as its budget too."""
+
+    @property
+    def is_burn_in(self) -> bool:
+        return self.cycle is not None and self.cycle != self.budget
 
     @property
     def is_quick(self) -> bool:
@@ -91,6 +103,8 @@ class Durations(msgspec.Struct, frozen=True):
     training_seconds: float
     kept_back: float = 0.0
     """For all that follows the load."""
+    storage_seconds: float = 0.0
+    """For each folder."""
 
     def load_seconds(self, seconds_left: float) -> float:
         """The load gets what is left, in equal rounds. A fleet with no suspect needs only one, and finishes early."""
@@ -102,6 +116,11 @@ class Durations(msgspec.Struct, frozen=True):
 QUICK = Durations(0.15, 20.0, 2.0)
 
 
+def extra_seconds(fleet: Fleet, plan: Plan) -> float:
+    """The least for the checks that only some runs have."""
+    return plan.site_seconds + 2 * fleet.join_pair * bool(plan.site_seconds) + len(plan.storage) * _SHORTEST_STORAGE
+
+
 def shortest_budget(fleet: Fleet, *, has_links: bool = True, share_of_whole: float = 1) -> float:
     """`share_of_whole` is how many of the checks of the whole cluster are to run, from 0 to 1."""
     links = (
@@ -111,11 +130,14 @@ def shortest_budget(fleet: Fleet, *, has_links: bool = True, share_of_whole: flo
     return math.ceil(fleet.start_up + fleet.parts_seconds + links + MOST_ROUNDS * _SHORTEST_LOAD + whole)
 
 
-def divide_budget(fleet: Fleet, seconds_left: float, start_up_took: float) -> Durations:
+def divide_budget(fleet: Fleet, seconds_left: float, start_up_took: float, plan: Plan) -> Durations:
     # Hosts that were slow to start will be slow at the checks of fixed size too.
     whole = fleet.whole_seconds + min(2 * max(0.0, start_up_took - fleet.start_up), seconds_left / 6)
     free = max(0.0, seconds_left - fleet.parts_seconds - fleet.link_rounds * fleet.join_pair - whole)
+    free = max(0.0, free - extra_seconds(fleet, plan))
+    storage = _SHORTEST_STORAGE + _SHARE_OF_STORAGE * free / len(plan.storage) if plan.storage else 0.0
+    free *= 1 - _SHARE_OF_STORAGE * bool(plan.storage)
     streams = max(1, _STREAMS_OF_A_PAIR * fleet.turns * fleet.link_rounds)
     stream = min(max(0.3 * free / streams, _SHORTEST_STREAM), _LONGEST_STREAM)
     each = min(max(0.04 * free, 1.0), _LONGEST_TRAINING)
-    return Durations(stream, each, each, whole + 3 * each + _SLACK * seconds_left)
+    return Durations(stream, each, each, whole + 3 * each + _SLACK * seconds_left, storage)

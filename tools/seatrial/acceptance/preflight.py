@@ -29,7 +29,7 @@ def preflight(session: Session, budget: float, device: str) -> None:
     everyone = [*wanted.hosts, *wanted.spares]
     session.placement = session.on(everyone)
     if budget == AS_LONG_AS_NEEDED:
-        budget = max(_USUAL_SECONDS, _HEADROOM * least_budget(session, _CHECKS, device))
+        budget = max(_USUAL_SECONDS, _HEADROOM * least_budget(session, Plan("preflight", _CHECKS, 0, device=device)))
     omitted = [name for name in ACCEPTANCE if name not in _CHECKS]
     plan = Plan("preflight", _CHECKS, patience_for(budget), omitted, device, budget)
     require_enough_time(session, plan)

@@ -67,6 +67,11 @@ def size_text(count: float) -> str:
     return f"{count:,.2f} TiB"
 
 
+def figure(value: float | None) -> str:
+    """Three digits, and no exponent for a large one."""
+    return "-" if value is None else f"{value:,.0f}" if value >= 999.5 else f"{value:.3g}"
+
+
 def some(items: Iterable[object], most: int = 8) -> str:
     names = [str(item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from seatrial.base.console import size_text
 from seatrial.base.errors import UsageError, suggestion
 
 
@@ -65,6 +66,20 @@ def number(low: float, high: float) -> Callable[[str], float]:
     return convert
 
 
+def size(low: int, high: int) -> Callable[[str], int]:
+    """In bytes, from a number with K, M, G or T, which are powers of 1024."""
+
+    def convert(text: str) -> int:
+        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.lower())
+        count = int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")) if found else 0
+        if not low <= count <= high:
+            limits = f"from {size_text(low)} to {size_text(high)}"
+            raise argparse.ArgumentTypeError(f"expected a size such as 512M or 4G, {limits}, got {text!r}")
+        return count
+
+    return convert
+
+
 def switch(text: str) -> bool:
     if text not in ("0", "1"):
         raise argparse.ArgumentTypeError(f"expected 0 or 1, got {text!r}")
@@ -92,11 +107,11 @@ def split_at_dashes(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 SECONDS = number(1, 7 * 86400)
-DURATION = re.compile(r"(\d+(?:\.\d+)?)([smh]?)", re.IGNORECASE)
+DURATION = re.compile(r"(\d+(?:\.\d+)?)([smhd]?)", re.IGNORECASE)
 
 
 def duration(text: str) -> float:
     found = DURATION.fullmatch(text)
     if not found:
-        raise argparse.ArgumentTypeError(f"expected a time such as 90, 30m or 8h, got {text!r}")
-    return SECONDS(str(float(found[1]) * {"m": 60, "h": 3600}.get(found[2].lower(), 1)))
+        raise argparse.ArgumentTypeError(f"expected a time such as 90, 30m, 8h or 3d, got {text!r}")
+    return SECONDS(str(float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2].lower(), 1)))

@@ -7,21 +7,22 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from seatrial.acceptance.checks import PROCEDURES
 from seatrial.acceptance.driver import Conclusion
+from seatrial.acceptance.judging.waivers import hosts_of_waiver
 from seatrial.acceptance.measurements import Expectations
 from seatrial.base.console import say
-from seatrial.base.errors import unknown
+from seatrial.base.errors import UsageError, unknown
 from seatrial.base.flags import Parser, duration
 from seatrial.cluster.schedulers import SCHEDULERS
 from seatrial.launch.options import LaunchOptions
 from seatrial.results.result import Result
 from seatrial.results.summary import drain_reason, show_acceptance
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract, read_contract
 from seatrial.spec.hardware import DEVICE_CHOICES
 
 
@@ -41,21 +42,38 @@ def add_verdict_options(parser: Parser, *, local: bool) -> None:
         add("--local", action="store_true", help="check this host alone, and print one line; automatic in a prolog")
 
 
+def add_textfile_option(parser: Parser) -> None:
+    about = "write the verdict and each host's measures for node-exporter's textfile collector"
+    parser.add_argument("--metrics_textfile", type=Path, metavar="FILE", help=about)
+
+
 def add_arrival_option(parser: Parser) -> None:
     about = "how long pods wait for each other before the clock starts (default: 20m on Kubernetes)"
     parser.add_argument("--arrival", type=duration, metavar="TIME", help=about)
 
 
-def chosen(only: str | None, by_default: list[str]) -> tuple[list[str], list[str]]:
-    """The checks to run, and those that this leaves out."""
-    names = by_default if only is None else only.replace(" ", "").split(",")
+def chosen(only: str | None, by_default: list[str], implied: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """The checks to run, and those that this leaves out. Other flags have asked for the `implied` ones."""
+    names = [*(by_default if only is None else only.replace(" ", "").split(",")), *implied]
     if strangers := [name for name in names if name not in PROCEDURES]:
         raise unknown("check", strangers[0], PROCEDURES)
+    if idle := [name for name in names if PROCEDURES[name].needs_flag and name not in implied]:
+        raise UsageError(f"the {idle[0]} check runs with: seatrial accept {PROCEDURES[idle[0]].needs_flag}")
     return [name for name in PROCEDURES if name in names], [name for name in by_default if name not in names]
 
 
-def expectations(args: argparse.Namespace, floors: Floors, baseline: Result | None) -> Expectations:
-    return Expectations(floors, json.loads(baseline.to_json()) if baseline else None, args.margin, args.strict)
+def contract_of(args: argparse.Namespace) -> Contract:
+    contract = read_contract(args.expect) if args.expect else Contract()
+    for waiver in contract.waivers:
+        try:
+            hosts_of_waiver(waiver)
+        except UsageError as error:
+            raise UsageError(f"{args.expect}: {error.message}") from None
+    return contract
+
+
+def expectations(args: argparse.Namespace, contract: Contract, baseline: Result | None) -> Expectations:
+    return Expectations(contract, json.loads(baseline.to_json()) if baseline else None, args.margin, args.strict)
 
 
 def with_hook_in_mind(options: LaunchOptions) -> LaunchOptions:

@@ -4,40 +4,76 @@
 
 from pathlib import Path
 
+from seatrial import __version__
 from seatrial.acceptance import measurements
 from seatrial.acceptance.driver import Conclusion
 from seatrial.acceptance.replay import replay
+from seatrial.base.console import some, tell
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
+from seatrial.base.secrets import command_text
 from seatrial.cli import checking
 from seatrial.results.baseline import add_baseline_options, read_baseline
 from seatrial.results.certificate import write_verdict
 from seatrial.results.folder import fresh_verdict
-from seatrial.spec.floors import Floors, read_floors
+from seatrial.results.result import FAIL, Check, Result, read_result, read_versioned
+from seatrial.results.seal import OF_MEASUREMENTS, OF_RESULT, changes_since_sealed
 
 
 def main(words: list[str]) -> int:
-    parser = Parser("seatrial judge", description=__doc__)
-    add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help=f"a run's folder, or its {measurements.FILE}")
-    add("--expect", type=Path, metavar="FILE", help="a TOML file of floors, in place of the run's own")
-    add("--output_dir", type=Path, help="where to write the result and the certificate (default: nowhere)")
-    checking.add_verdict_options(parser, local=False)
-    add_baseline_options(parser)
-    args = parser.parse(words)
-    path = args.folder / measurements.FILE if args.folder.is_dir() else args.folder
-    if args.folder.is_dir() and not path.exists():
+    args = _parser().parse(words)
+    if not (path := measurements.file_in(args.folder) if args.folder.is_dir() else args.folder):
         raise UsageError(
             f"{args.folder} has no {measurements.FILE}. `accept` and `test` write one since release 0.3.0."
         )
     if args.output_dir and (
-        args.output_dir.resolve() == path.parent.resolve() or (args.output_dir / measurements.FILE).exists()
+        args.output_dir.resolve() == path.parent.resolve() or measurements.file_in(args.output_dir)
     ):
         raise UsageError(f"{args.output_dir} holds a run, whose result stays as it is. Name another --output_dir.")
-    stated = checking.expectations(args, read_floors(args.expect) if args.expect else Floors(), read_baseline(args))
-    result = replay(path, stated)
+    result = replay(path, checking.expectations(args, checking.contract_of(args), read_baseline(args)))
     result.config |= {name: str(given) for name in ("expect", "baseline") if (given := getattr(args, name))}
+    is_as_then = not (args.expect or args.baseline or args.strict)
+    if not is_as_then:
+        result.summary["occasion"]["judged again by"] = command_text(["seatrial", "judge", *words])
+    _check_seal(result, path, is_as_then=is_as_then)
     if args.output_dir:
         with fresh_verdict(args.output_dir):
             write_verdict(result, args.output_dir)
     return checking.show(Conclusion(result, result.exit_code), args.output_dir, as_json=args.json)
+
+
+def _parser() -> Parser:
+    parser = Parser("seatrial judge", description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help=f"a run's folder, or its {measurements.FILE}")
+    add("--expect", type=Path, metavar="FILE", help="a contract, in place of the run's own")
+    add("--output_dir", type=Path, help="where to write the result and the certificate (default: nowhere)")
+    checking.add_verdict_options(parser, local=False)
+    add_baseline_options(parser)
+    return parser
+
+
+def _check_seal(result: Result, path: Path, *, is_as_then: bool) -> None:
+    """Against the result that lies beside the measurements. Anybody can seal anew, so the paper has the last word."""
+    sha256, beside = result.summary[OF_MEASUREMENTS], path.with_name("result.json")
+    tell(f"the measurements have the SHA-256 {sha256}")
+    stored = read_result(beside) if path.name.startswith(measurements.FILE) and beside.exists() else None
+    if stored is None:
+        tell("no result.json lies beside them, so compare that with the certificate yourself")
+        return
+    is_sealed = bool(stored.summary.keys() & {OF_MEASUREMENTS, OF_RESULT})
+    changes = changes_since_sealed(read_versioned(beside), sha256) if is_sealed else []
+    # A burn-in that is still going has measured more since, a full disk has lost some, and releases judge differently.
+    is_whole = not any(row.is_required or row.name == "measurements" for row in stored.checks)
+    is_comparable = is_as_then and is_whole and stored.versions.get("seatrial") == __version__
+    if is_comparable and not changes and (stored.verdict, stored.guilty()) != (result.verdict, result.guilty()):
+        changes = [
+            f"result.json says {stored.verdict}, of {some(stored.guilty()) or 'no host'}, and the measurements do not"
+        ]
+    if changes:
+        result.checks.append(Check("seal", FAIL, "; ".join(changes)))
+        result.summary["good_hosts_pass"] = False
+    elif is_sealed:
+        tell(f"they and the result are unchanged. The result has the SHA-256 {stored.summary[OF_RESULT]}")
+    else:
+        tell("result.json has no SHA-256 to compare that with")

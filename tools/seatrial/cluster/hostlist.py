@@ -2,9 +2,11 @@
 # SPDX-License-Identifier: MIT-0
 """Slurm's compressed lists: `a1,b[001-003]` for hosts and `2(x3),1` for counts."""
 
+import collections
 import itertools
 import math
 import re
+from collections.abc import Iterable
 
 from seatrial.base.errors import UsageError
 
@@ -34,6 +36,20 @@ def expand_hosts(text: str) -> list[str]:
         for choice in itertools.product(*numbers):
             hosts.append("".join(word + digits for word, digits in zip(pieces[::2], [*choice, ""], strict=True)))
     return hosts
+
+
+def compress_hosts(hosts: Iterable[str]) -> list[str]:
+    """Patterns such as `gpu[01-04,07]`, which `expand_hosts` reads."""
+    families: dict[tuple[str, int, str], list[int]] = collections.defaultdict(list)
+    for host in hosts:
+        found = re.fullmatch(r"(.*?)(\d{1,18})(\D*)", host, re.ASCII)
+        families[(found[1], len(found[2]), found[3]) if found else (host, 0, "")].append(int(found[2]) if found else 0)
+    patterns = []
+    for (start, width, end), numbers in families.items():
+        runs = ([*run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0]))
+        spans = ",".join("-".join(dict.fromkeys(f"{n:0{width}}" for _, n in (run[0], run[-1]))) for run in runs)
+        patterns.append(start + (f"[{spans}]" if len(numbers) > 1 else spans if width else "") + end)
+    return patterns
 
 
 def _ranges(text: str, pattern: str) -> list[tuple[int, int, int]]:

@@ -61,6 +61,8 @@ class Session:
         self.system = system or detect_system(options)
         self.placement = place(self.system, options)
         keep_in_clear([*self.system.scheduler.hosts, *self.placement.hosts, *self.placement.spares])
+        self.requeues = bool(options.auto_retry)
+        """Whether the job is queued again if this host is lost. Otherwise it is ended."""
         self._signals: list[int] = []
         self._started: dict[Future[Attempt], Task] = {}
         self._pool = ThreadPoolExecutor(MAX_HOSTS, "launch")
@@ -94,15 +96,14 @@ class Session:
         return interruption(self._signals[0]) if self._signals else None
 
     def guard(self, hosts: Sequence[str]) -> None:
-        """From one of `hosts`, have the job ended if this host is lost, or requeued if it may retry."""
-        system, options = self.system, self.options
-        if options.dry_run or self.placement.is_local:
+        """From one of `hosts`, have the job ended or requeued if this host is lost."""
+        if self.options.dry_run or self.placement.is_local:
             return
-        words = system.scheduler.guard_line(list(hosts), requeues=bool(options.auto_retry))
+        words = self.system.scheduler.guard_line(list(hosts), requeues=self.requeues)
         if words and words != self._guard_words:
             self._guard.close()
             self._guard_words, silent = words, dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-            self._guard.enter_context(started(Line(words, dict(system.env)), **silent))
+            self._guard.enter_context(started(Line(words, dict(self.system.env)), **silent))
 
     def on(self, hosts: Sequence[str]) -> Placement:
         return replace(self.placement, hosts=list(hosts), spares=[])

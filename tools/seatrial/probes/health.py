@@ -15,4 +15,4 @@ def begin_on_host() -> None:
 
 
 def measure(bench: Bench, request: AskWatcher) -> Watched | None:
-    return _watchers[0].ask(request.seconds)
+    return _watchers[0].ask(request.seconds, then_afresh=request.then_afresh)

@@ -8,7 +8,7 @@ import re
 import socket
 from pathlib import Path
 
-_QUOTED_WARNINGS = 2
+_QUOTED_WARNINGS, _KEPT = 2, 4
 
 
 class NcclLog:
@@ -24,13 +24,14 @@ class NcclLog:
         fields = {"%%": "%", "%h": socket.gethostname().partition(".")[0], "%p": str(os.getpid())}
         self.path = Path(re.sub("%[%hp]", lambda field: fields[field[0]], env["NCCL_DEBUG_FILE"]))
 
-    def make_room(self, label: str) -> None:
-        """Each process starts the file anew, so an earlier one that has warnings moves aside."""
+    def make_room(self) -> None:
+        """Each process starts the file anew, so one that has warnings moves aside. The first few and the last stay."""
         with contextlib.suppress(OSError):  # NCCL then writes to the ranks' output.
             if self._is_ours:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 if self.last_warnings():
-                    self.path.rename(self.path.with_suffix(f".before-{label}.log"))
+                    *first, last = (self.path.with_suffix(f".earlier-{number}.log") for number in range(1, _KEPT + 1))
+                    self.path.rename(next((each for each in first if not each.exists()), last))
                 self.path.unlink(missing_ok=True)
 
     def text(self) -> str:

@@ -73,7 +73,7 @@ class Worker:
         runtime.join_job(group.device, group.timeout, may_idle_gpus=True)
         runtime.watchdog().on_failure, runtime.watchdog().folder = self._fail, Path(group.folder)
         if runtime.world().device != CPU:
-            self._nccl_log.make_room(f"group-{group.number}")
+            self._nccl_log.make_room()
 
     def _measure(self, assignment: messages.Assignment) -> None:
         world = runtime.world()

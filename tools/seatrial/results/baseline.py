@@ -4,6 +4,7 @@
 
 import argparse
 import math
+import statistics
 from pathlib import Path
 
 import msgspec
@@ -13,10 +14,11 @@ from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser, number
 from seatrial.base.secrets import redact_all
 from seatrial.results.changes import facts_by_host
+from seatrial.results.findings import charts_of
 from seatrial.results.result import FAIL, SKIP, Check, Result, read_result
 
 _MARGIN = 0.2
-_COMPARABLE = ("world_size", "device", "model")
+_COMPARABLE, _OF_A_HOST = ("world_size", "device", "model"), ("local_world_size", "device")
 _WAY_OUT = "Run as it did, or give another --baseline."
 
 
@@ -78,21 +80,38 @@ def _differences(baseline: Result, now: dict[str, object]) -> str:
 def compare_speeds(result: Result, baseline: Result, margin: float, *, is_complete: bool = True) -> list[Check]:
     """A comparison that was asked for and cannot be made is a failure, unless the run was cut short."""
     now, unjudged = result.config | result.topology, FAIL if is_complete and not result.interrupted else SKIP
-    if differences := _differences(baseline, {key: now.get(key) for key in _COMPARABLE}):
+    shared = hosts_with_figures(result) & hosts_with_figures(baseline)
+    is_by_host = bool(shared) and baseline.topology.get("world_size") != now.get("world_size")
+    if differences := _differences(
+        baseline, {key: now.get(key) for key in (_OF_A_HOST if is_by_host else _COMPARABLE)}
+    ):
         return [Check("baseline", unjudged, f"not compared: the baseline has {differences}. {_WAY_OUT}")]
-    earlier = {check.name: check.speeds for check in baseline.checks}
+    earlier, later = (
+        {check.name: _medians_of(check, shared) if is_by_host else check.speeds for check in each.checks}
+        for each in (baseline, result)
+    )
     checks = []
-    for check in result.checks:
-        known = earlier.get(check.name, {})
-        if ratios := {name: speed / known[name] for name, speed in check.speeds.items() if known.get(name)}:
+    for row, speeds in later.items():
+        known = earlier.get(row, {})
+        if ratios := {name: speed / known[name] for name, speed in speeds.items() if known.get(name)}:
             worst = min(ratios, key=ratios.__getitem__)
-            detail = (
-                f"{worst} is {check.speeds[worst]:.4g}, {ratios[worst]:.0%} of the baseline's; the least allowed is"
-                f" {1 - margin:.0%}"
-            )
-            checks.append(Check.of(f"{check.name} against baseline", ratios[worst] >= 1 - margin, detail))
+            detail = f"on the {len(shared)} hosts that both runs have, " if is_by_host else ""
+            detail += f"{worst} is {speeds[worst]:.4g}, {ratios[worst]:.0%} of the baseline's"
+            detail += f"; the least allowed is {1 - margin:.0%}"
+            checks.append(Check.of(f"{row} against baseline", ratios[worst] >= 1 - margin, detail))
     if not checks:
         return [Check("baseline", unjudged, f"not compared: it has none of this run's speeds. {_WAY_OUT}")]
-    if new := [check.name for check in result.checks if check.speeds and not earlier.get(check.name)]:
+    if new := [row for row, speeds in later.items() if speeds and not earlier.get(row)]:
         checks.append(Check("baseline", SKIP, f"it has no speeds for {some(new)}"))
     return checks
+
+
+def hosts_with_figures(result: Result) -> set[str]:
+    return {host for check in result.checks for chart in charts_of(check).values() for host in chart.values}
+
+
+def _medians_of(check: Check, hosts: set[str]) -> dict[str, float]:
+    values = {
+        name: [chart.values[host] for host in hosts & chart.values.keys()] for name, chart in charts_of(check).items()
+    }
+    return {name: statistics.median(each) for name, each in values.items() if each}

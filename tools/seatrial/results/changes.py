@@ -15,21 +15,22 @@ _SETTINGS = ("budget", "device", "floors", "only")
 
 
 def changes_since(baseline: Result, result: Result) -> list[dict[str, str]]:
-    """A speed is listed if it moved by a twentieth. What only one of the two results has is a change too."""
+    """Of the hosts and the speeds that both have. A speed is listed if it moved by a twentieth."""
     then, now = facts_by_host(baseline), facts_by_host(result)
     changes = []
-    for host in dict.fromkeys([*now, *then]):
-        if host not in then or host not in now:
-            was, is_now = ("present", "absent") if host in then else ("absent", "present")
-            changes.append({"host": host, "what": "the host", "before": was, "after": is_now})
-            continue
+    if then.keys() != now.keys():
+        both = f"{len(now) - 1}, of which {len(now.keys() & then.keys()) - 1} are compared"
+        changes.append({"host": _CLUSTER, "what": "hosts", "before": str(len(then) - 1), "after": both})
+    if len(then) != len(now):  # The speeds of the whole depend on its size.
+        now[_CLUSTER] = {name: fact for name, fact in now[_CLUSTER].items() if not isinstance(fact, float)}
+    for host in (each for each in now if each in then):
         for what in dict.fromkeys([*now[host], *then[host]]):
             before, after = then[host].get(what), now[host].get(what)
             if isinstance(before, float) and isinstance(after, float):
                 if before and abs(after / before - 1) >= _NOTICEABLE:
                     moved = f"{after:.4g} ({after / before - 1:+.0%})"
                     changes.append({"host": host, "what": what, "before": f"{before:.4g}", "after": moved})
-            elif before != after:
+            elif before != after and not any(isinstance(each, float) for each in (before, after)):
                 changes.append({"host": host, "what": what, "before": _text(before), "after": _text(after)})
     return changes
 
@@ -50,4 +51,4 @@ def facts_by_host(result: Result) -> dict[str, dict[str, Any]]:
 
 
 def _text(value: object) -> str:
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "-" if value is None else str(value)

@@ -6,8 +6,9 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from seatrial.base.secrets import redact_all
 from seatrial.protocol import Kind
 from seatrial.results.result import FORMAT, PASS, Result, read_result, read_versioned
 
-_WRITTEN_MEANWHILE = ("ranks.log", "measurements.jsonl")
 _VERDICT_FILES = (
     "result.json",
     "junit.xml",
@@ -27,7 +27,9 @@ _VERDICT_FILES = (
     "certificate.html",
     "summary.md",
     "report.html",
-    *_WRITTEN_MEANWHILE,
+    "ranks.log",
+    "measurements.jsonl",
+    "cycles",
 )
 
 
@@ -48,8 +50,9 @@ def _is_finished(result: Result | None) -> bool:
     return result is not None and (result.verdict == PASS or all(check.name not in causes for check in result.checks))
 
 
-def unused_folder(case: str, run_id: str) -> Path:
-    return next(folder for folder in _candidates(case, run_id) if not os.path.exists(folder))
+def unused_folder(case: str, run_id: str, unless: Callable[[Path], bool] = lambda _folder: False) -> Path:
+    """`unless` says which used one will do too."""
+    return next(folder for folder in _candidates(case, run_id) if not os.path.exists(folder) or unless(folder))
 
 
 def _candidates(case: str, run_id: str) -> Iterator[Path]:
@@ -84,8 +87,8 @@ def fresh_verdict(folder: Path) -> Iterator[Claim]:
             yield claim
         except Failure as failure:
             if failure.kind is Kind.USAGE:
-                for name in _WRITTEN_MEANWHILE:
-                    (folder / name).unlink(missing_ok=True)
+                for path in (folder / name for name in _VERDICT_FILES):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
                 for old, new in reversed(moves):
                     new.rename(old)
             raise

@@ -24,6 +24,12 @@ _TEXTFILE_SECONDS = 2.0
 _LAST_SCRAPE_SECONDS = 6.0
 
 
+def write_textfile(registry: CollectorRegistry, path: Path) -> None:
+    with atomic_writer(path) as stream:
+        os.fchmod(stream.fileno(), 0o644)  # node-exporter is another user, and PBS's umask is 077.
+        stream.write(generate_latest(registry))
+
+
 class Exporter(Collector):
     def __init__(self, case: str, run: str, hosts: list[str], port: int | None, textfile: Path | None) -> None:
         self._labels = {"case": case, "run": run}
@@ -45,7 +51,7 @@ class Exporter(Collector):
                 cause = f"port {port} of {address}: {error.strerror}"
                 raise UsageError(f"cannot serve metrics on {cause}. Choose another.") from None
         if textfile:
-            self._write(textfile)
+            write_textfile(self._registry, textfile)
             self._writer = threading.Thread(target=self._keep_writing, args=(textfile,), daemon=True)
             self._writer.start()
 
@@ -83,17 +89,12 @@ class Exporter(Collector):
             yield gauge
         self._scraped.set()
 
-    def _write(self, path: Path) -> None:
-        with atomic_writer(path) as stream:
-            os.fchmod(stream.fileno(), 0o644)  # node-exporter is another user, and PBS's umask is 077.
-            stream.write(generate_latest(self._registry))
-
     def _keep_writing(self, path: Path) -> None:
         ended = warned = False
         while not ended:
             ended = self._ended.wait(_TEXTFILE_SECONDS)
             try:
-                self._write(path)
+                write_textfile(self._registry, path)
             except Failure as failure:
                 if not warned:
                     tell(f"warning: {failure} Training goes on.")

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """`result.json`: checks and the verdict that follows from them."""
 
+import datetime
 import json
 import math
 import platform
@@ -32,6 +33,14 @@ MAX_RESULT_BYTES = 512 << 20
 
 def timestamp(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def day_of(seconds: float) -> datetime.date:
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).date()
+
+
+def seconds_of(stamp: str) -> float:
+    return datetime.datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
 
 
 @dataclass(frozen=True)

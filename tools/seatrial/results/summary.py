@@ -5,7 +5,7 @@
 from pathlib import Path
 
 from seatrial.base.console import print_table, printable, say, some
-from seatrial.results.findings import findings_of
+from seatrial.results.findings import excused_of, findings_of
 from seatrial.results.result import FAIL, PASS, WARN, Result
 
 _MOST_FINDINGS = 6
@@ -23,12 +23,13 @@ _HEADLINES = {
 
 def show_acceptance(result: Result, folder: Path | None) -> None:
     problems = [
-        (check.status, check.name, text)
+        (check.status, check.name, str(finding))
         for status in (FAIL, WARN)
         for check in result.checks
         if check.status == status
-        for text in list(map(str, findings_of(check))) or [check.detail]
+        for finding in findings_of(check)
     ]
+    problems += [("", row.name, f"{each.excuse}: {each}") for row in result.checks for each in excused_of(row)]
     rows = problems[:_MOST_FINDINGS]
     if more := len(problems) - len(rows):
         rows.append(("", "", f"and {more} more, in the certificate"))
@@ -38,6 +39,15 @@ def show_acceptance(result: Result, folder: Path | None) -> None:
     print_table(("status", "check", "detail"), rows)
     if speeds := headline_speeds(result):
         say(f"Speeds: {speeds}")
+    if lines := result.summary.get("contract", {}).get("lines"):
+        short = [f"{line['key']} ({line['state']})" for line in lines if line["state"] != "met"]
+        say(
+            f"Contract: {len(lines) - len(short)} of {len(lines)} lines are met"
+            + (f", and not {some(short)}" if short else "")
+        )
+    for waiver in result.summary.get("waivers", ()):
+        if waiver["state"] not in ("applied", "not needed"):
+            say(printable(f"The waiver of {waiver['check']}: {waiver['state']}"))
     if "changes" in result.summary:
         say(f"Changed since the baseline: {len(result.summary['changes'])} figures and settings, in the certificate")
     say(standing(result) + (f" Certificate: {folder / 'certificate.html'}" if folder else ""))
@@ -53,12 +63,8 @@ def standing(result: Result) -> str:
     """What can be said of the hosts that are not at fault."""
     good, guilty = result.summary.get("good_hosts", []), result.guilty()
     if not good:
-        is_unfinished = result.verdict not in (PASS, FAIL)
-        return (
-            "The run is incomplete, so no host is known to be good or bad."
-            if is_unfinished
-            else "No host is known to be good."
-        )
+        unfinished = "The run is incomplete, so no host is known to be good or bad."
+        return {PASS: "No fault was found.", FAIL: "No host is known to be good."}.get(result.verdict, unfinished)
     if not result.summary["good_hosts_pass"]:
         return f"{len(good)} of the hosts have no fault of their own, but do not pass as a cluster."
     passing = f"{len(good)} hosts pass" if len(good) > 1 else "host passes"
@@ -72,6 +78,7 @@ def drain_reason(result: Result) -> str:
     failed = [check for check in result.checks if check.status == FAIL]
     if not failed:
         remarks = [f"{check.name}: {check.detail}" for check in result.checks if check.is_required][:1]
+        remarks += [f"waived: {check.name}" for check in result.checks if excused_of(check)]
         remarks += [f"partial: {part}" for part in result.summary.get("partial", ())]
         if warned := [check.name for check in result.checks if check.status == WARN]:
             remarks.insert(0, f"with warnings: {some(warned)}")

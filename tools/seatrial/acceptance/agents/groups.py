@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Runs a probe on groups of ranks, all groups at once, each under a time limit."""
 
+import collections
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -38,13 +39,14 @@ class LiveCluster:
     def __init__(self, pool: AgentPool, plan: Plan, folder: Path, began: float) -> None:
         self.faults: dict[Rank, str] = {}
         """What `--inject` plants in the check in hand."""
-        self._pool, self._plan, self._folder, self._began = pool, plan, str(folder), began
+        self.began = began
+        self._pool, self._plan, self._folder = pool, plan, str(folder)
         self._group_of: dict[Rank, Ranks] = {}
         self._through_nics: set[Rank] = set()
         self._assignments = self._step = 0
 
     def now(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self.began
 
     def contact(self, rank: Rank) -> tuple[str, int]:
         agent = self._pool.agents.get(rank)
@@ -59,7 +61,23 @@ class LiveCluster:
         for ranks in set(self._group_of.values()):
             self._dissolve(ranks)
 
+    def rest(self, seconds: float) -> None:
+        """With no process on any device. The agents stay, and so does their watch over the GPUs."""
+        self.free_devices()
+        end = self.now() + seconds
+        while self.now() < end:
+            collections.deque(self._pool.listen(), 0)
+        self._pool.forget_strikes()
+
     def run(self, groups: Sequence[Ranks], request: Request[Any], block: int, limit: float) -> Iterator[Reply]:
+        if not request.needs_free_devices():
+            yield from self._run(groups, request, block, limit)
+            return
+        self.free_devices()
+        yield from self._run(groups, request, block, limit)
+        self.free_devices()  # Those workers are on the CPU, and can serve no other probe.
+
+    def _run(self, groups: Sequence[Ranks], request: Request[Any], block: int, limit: float) -> Iterator[Reply]:
         self._assignments += 1
         for ranks in groups:
             is_alike = (ranks[0] in self._through_nics) == request.avoids_nvlink()
@@ -97,7 +115,7 @@ class LiveCluster:
                 rank.host,
                 address,
                 port,
-                plan.device,
+                "cpu" if request.needs_free_devices() else plan.device,
                 timeout,
                 self._folder,
                 request.avoids_nvlink(),

@@ -141,6 +141,10 @@ class AgentPool:
         # The other ranks of a step wait for those that have not started.
         self._lacks_a_host |= not all(self._agents_of(host))
 
+    def forget_strikes(self) -> None:
+        """Over days, unrelated mishaps of the scheduler would add up against good hosts."""
+        self._strikes.clear()
+
     def close(self, verdict: str, exit_code: int) -> None:
         """The other nodes' launchers end with this exit code."""
         for rank, agent in self.agents.items():

@@ -17,6 +17,8 @@ from seatrial.acceptance.checks import (
     placement,
     reach,
     recovery,
+    site,
+    storage,
     training,
 )
 from seatrial.acceptance.checks.procedure import Phase
@@ -25,12 +27,14 @@ PROCEDURES = {
     each.name: each
     for each in (
         reach.REACH,
+        site.SITE,
         patterns.PATTERNS,
         copies.COPIES,
         inside.INSIDE,
         collectives.COLLECTIVES,
         fabric.FABRIC,
         links.LINKS,
+        storage.STORAGE,
         compute.COMPUTE,
         overlap.OVERLAP,
         placement.PLACEMENT,
@@ -48,5 +52,4 @@ PROCEDURES = {
     )
 }
 """In the order of `seatrial test`. `seatrial accept` keeps it within each phase."""
-ACCEPTANCE = [name for name, each in PROCEDURES.items() if each.phase is not Phase.LAUNCHES]
-JUDGES = {name: each.judge for name, each in PROCEDURES.items()}
+ACCEPTANCE = [name for name, each in PROCEDURES.items() if each.phase is not Phase.LAUNCHES and not each.needs_flag]

@@ -69,7 +69,8 @@ class Load(Request[Loaded], frozen=True):
 def measure(measurer: Measurer) -> None:
     seconds = measurer.durations.load_seconds(measurer.seconds_left - measurer.fleet.join_pair)
     request = Load(round(seconds, 2), _QUICK_WINDOWS if measurer.plan.is_quick else _WINDOWS)
-    measurer.until_sure(lambda: measurer.alone(request, request.seconds))
+    # A burn-in wants the heat, so it spends the rounds that are kept for suspects too.
+    measurer.until_sure(lambda: measurer.alone(request, request.seconds), always=measurer.plan.cycle is not None)
 
 
 def judge(evidence: Evidence) -> list[Judgement]:
@@ -149,7 +150,7 @@ def _measure_of(name: str, *, is_late: bool) -> Measure:
     def published(_evidence: Evidence, device: Device) -> float | None:
         if name == MEMORY and device.memory_rate:
             return _SHARE_OF_MEMORY_RATE * device.memory_rate
-        return None if device.on_cpu else published_floors(device.name).stated().get(_FLOOR_KEYS.get(name, ""))
+        return None if device.on_cpu else getattr(published_floors(device.name), _FLOOR_KEYS.get(name, ""), None)
 
     action = (
         "Look for a CPU quota, and for other work on its cores."

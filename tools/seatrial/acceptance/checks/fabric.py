@@ -82,11 +82,11 @@ def _floor_of_a_group(evidence: Evidence, hosts: list[str], request: Collectives
     devices = [evidence.devices[Rank(host)] for host in hosts]
     inside = min(published_floors(device.name).host_busbw or 0 for device in devices)
     is_published = evidence.per_node == DEVICES_OF_THE_TABLE and all(device.uses_rdma for device in devices)
-    if evidence.floors.busbw or len(hosts) < 2 or not is_published or request.sizes[-1] < _MESSAGE_THAT_FILLS:
+    if evidence.contract.busbw or len(hosts) < 2 or not is_published or request.sizes[-1] < _MESSAGE_THAT_FILLS:
         return None
     floor = _SHARE_OF_LINE_RATE * min(device.line_rate or 0 for device in devices)
     if not all(device.switch for device in devices):  # The hosts of a group may then be on different switches.
-        floor /= evidence.floors.oversubscription or 1
+        floor /= evidence.contract.oversubscription or 1
     # Such a host's own links may be the bound. Their floor is 60% of what they carry, and this asks for 72%.
     return min(floor, 1.2 * inside) or None
 
@@ -96,7 +96,7 @@ def _judge_groups(
 ) -> list[Check]:
     name, hosts = "fabric against line rate", hosts_of(rank for group in groups for rank in group.ranks)
     if not (floor := _floor_of_a_group(evidence, hosts, groups[0].request)):
-        is_due = len(hosts) > 1 and evidence.devices[Rank(hosts[0])].uses_rdma and not evidence.floors.busbw
+        is_due = len(hosts) > 1 and evidence.devices[Rank(hosts[0])].uses_rdma and not evidence.contract.busbw
         why = "no result is published for such hosts and sizes, so only a far slower fabric would show. State busbw"
         return [Check(name, SKIP, why)] if is_due and not evidence.is_quick else []
     busbw, line_rate = statistics.median(map(_busbw, groups)), evidence.devices[Rank(hosts[0])].line_rate or 0

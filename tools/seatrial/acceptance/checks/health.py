@@ -24,11 +24,13 @@ class AskWatcher(Request[Watched | None], frozen=True):
     reading = Watched | None
 
     seconds: float
+    then_afresh: bool = False
+    """So that a burn-in counts a fault in the cycle that had it, and in no later one."""
 
 
 def measure(measurer: Measurer) -> None:
     if not measurer.evidence.on_cpu:
-        measurer.on_each_host(AskWatcher(measurer.plan.patience), 2)
+        measurer.on_each_host(AskWatcher(measurer.plan.patience, measurer.plan.cycle is not None), 2)
 
 
 def judge(evidence: Evidence) -> list[Judgement]:
@@ -40,7 +42,9 @@ def judge(evidence: Evidence) -> list[Judgement]:
     unseen = dict.fromkeys(evidence.ranks_of(blind), "no maker's library or tool is installed")
     # A site may cap its GPUs on purpose. That must not keep its jobs from starting.
     status = FAIL if evidence.header.plan.command == "accept" else WARN
-    settings = judge_settings({host: each.after for host, each in watched.items()}, evidence.floors.power_limit, status)
+    settings = judge_settings(
+        {host: each.after for host, each in watched.items()}, evidence.contract.power_limit, status
+    )
     rows = [*judge_watched(watched), *settings] if watched else []
     judgements = [replace(for_hosts(evidence, each, watched), unjudged=unseen) for each in rows]
     if blind and not watched:

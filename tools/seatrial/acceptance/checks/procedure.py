@@ -39,6 +39,8 @@ class Procedure:
     in_test: bool = False
     """Otherwise `seatrial test` runs it only on request."""
     needs_network: bool = False
+    needs_flag: str | None = None
+    """It runs whenever `accept` has this flag to tell it what to do, and never else."""
 
     def leaves_out(self, failed_check: str, plan: Plan) -> bool:
         """Whether it runs without a host that has failed that check."""

@@ -32,7 +32,7 @@ def _of_host(facts: dict[str, Any] | None, devices: list[Device]) -> dict[str, s
             else f"{len(devices)} x {first.name}",
             "device ids": ", ".join(filter(None, (device.identity for device in devices))),
             "NICs": ", ".join(" ".join(text.split()) for text in nics),
-            "NIC ids": ", ".join(nic.identity for nic in first.nics),
+            "NIC ids": ", ".join(nic.identity for nic in first.nics if nic.identity),
             "switch": first.switch,
             **first.versions,
         }

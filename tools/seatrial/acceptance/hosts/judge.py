@@ -11,6 +11,7 @@ from seatrial.acceptance.hosts import across
 from seatrial.acceptance.hosts.devices import AskTorch, Describe
 from seatrial.acceptance.hosts.facts import Facts
 from seatrial.acceptance.hosts.findings import judge_hosts
+from seatrial.acceptance.hosts.order import judge_order
 from seatrial.acceptance.hosts.survey import AskHost, Meet, facts_of
 from seatrial.acceptance.judging.blame import cause_of, for_whole_hosts, happened_once, judge_apart
 from seatrial.acceptance.judging.evidence import Evidence, Judgement, hosts_of
@@ -26,14 +27,14 @@ _UNMET = {
 
 
 def judge_survey(evidence: Evidence) -> list[Judgement]:
-    judgements = []
+    judgements, facts = [], facts_of(evidence)
     if request := _request_of(evidence):
-        facts = facts_of(evidence)
         checks = [*(judge_hosts(facts) if facts else ()), *_across(evidence, request, facts)]
         judgements = [*_answered(evidence, request, facts), *(for_hosts(evidence, each, facts) for each in checks)]
     described = judge_apart(evidence, "device", evidence.outcomes(Describe))
     stacks = for_whole_hosts(evidence, judge_apart(evidence, "torch", evidence.outcomes(AskTorch)))
-    return judgements + [each for each in described + stacks if each.check.status != PASS] + _idle_gpus(evidence)
+    judgements += [each for each in described + stacks if each.check.status != PASS]
+    return judgements + _idle_gpus(evidence) + judge_order(evidence, facts)
 
 
 def for_hosts(evidence: Evidence, check: Check, hosts: Iterable[str]) -> Judgement:

@@ -4,6 +4,7 @@
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from seatrial.acceptance.judging.evidence import Evidence, Judgement, Outcome, hosts_of
@@ -29,7 +30,10 @@ def blame_each(
         advice = "All do it, so suspect the software or its settings."
         return [Finding(Component.FLEET, "every rank", next(iter(faults.values())), expected, advice, [], hosts[:2])]
     part = Component.HOST if evidence.on_cpu else Component.DEVICE
-    return [Finding(part, evidence.name(rank), what, expected, action, [rank.host]) for rank, what in faults.items()]
+    return [
+        Finding(part, evidence.name(rank), what, expected, action, [rank.host], local_ranks=[rank.local_rank])
+        for rank, what in faults.items()
+    ]
 
 
 def blame_origins(
@@ -38,19 +42,22 @@ def blame_origins(
     """For a fault that showed in a group, and began at `origins`. None or all of them means that nobody is named."""
     if 0 < len(origins) < len(group):
         subject, action = some(map(evidence.name, origins)), "Drain the host, and test its devices and NICs."
-        return [Finding(Component.HOST, subject, measured, expected, action, hosts_of(origins))]
+        hosts = hosts_of(origins)
+        local_ranks = [rank.local_rank for rank in origins] if len(hosts) == 1 else []
+        return [Finding(Component.HOST, subject, measured, expected, action, hosts, local_ranks=local_ranks)]
     action = "No one rank is its origin, so suspect the software or the fabric."
     return [Finding(Component.FLEET, f"all {len(group)} ranks", measured, expected, action)]
 
 
-def happened_once(name: str, events: Sequence[Finding]) -> list[Judgement]:
-    """A warning that excludes nobody."""
+def happened_once(name: str, events: Sequence[Finding], *, is_each_its_own: bool = False) -> list[Judgement]:
+    """A warning that excludes nobody. Events in which no other host had a hand can add up over a burn-in."""
     action = "It was not seen again, so nobody is blamed. See ranks.log, and the kernel's log."
     findings = [
         Finding(each.component, each.subject, each.measured, each.expected, action, [], [*each.hosts, *each.involved])
         for each in events
     ]
-    return [Judgement(judged(f"{name} once", findings, "", WARN))] if findings else []
+    data = {"suspects": list(dict.fromkeys(host for each in events for host in each.hosts))} if is_each_its_own else {}
+    return [Judgement(judged(f"{name} once", findings, "", WARN, None, None, **data))] if findings else []
 
 
 def judge_apart(
@@ -81,9 +88,16 @@ def judge_apart(
     failed = {*repeated, *(wrong or ())}
     passed = {rank for each in outcomes if each.readings and each.ranks[0] not in failed for rank in each.ranks}
     row = Judgement(judged(name, [*failures, *findings], good), passed if wrong or not findings else ())
-    return [row, *happened_once(name, once)]
+    return [row, *happened_once(name, once, is_each_its_own=True)]
 
 
 def for_whole_hosts(evidence: Evidence, judgements: Iterable[Judgement]) -> list[Judgement]:
     """Where each host's first rank has answered for it."""
-    return [Judgement(each.check, evidence.ranks_of(hosts_of(each.passed))) for each in judgements]
+    return [
+        replace(
+            each,
+            passed=evidence.ranks_of(hosts_of(each.passed)),
+            unjudged={rank: why for first, why in each.unjudged.items() for rank in evidence.ranks_of([first.host])},
+        )
+        for each in judgements
+    ]

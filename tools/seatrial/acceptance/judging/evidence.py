@@ -14,7 +14,7 @@ from seatrial.acceptance.measurements import Header, Lost, Measured, Rank, Ranks
 from seatrial.base.errors import Failure
 from seatrial.protocol import Failed, Kind
 from seatrial.results.result import FAIL, WARN, Check
-from seatrial.spec.floors import Floors
+from seatrial.spec.contract import Contract
 
 _MARGIN_ON_ACCELERATOR, _MARGIN_ON_CPU, _QUICK_MARGIN_ON_ACCELERATOR, _QUICK_MARGIN_ON_CPU = 0.1, 0.12, 0.17, 0.7
 
@@ -46,9 +46,11 @@ class Evidence:
     """What is known of the cluster, and the measurements of one check."""
 
     header: Header
-    floors: Floors
+    contract: Contract
     all_hosts: list[str]
     devices: dict[Rank, Device] = field(default_factory=dict)
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What each host said in the survey, once that is over."""
     lost: dict[str, Lost] = field(default_factory=dict)
     restarts: int = 0
     left_out: set[str] = field(default_factory=set)

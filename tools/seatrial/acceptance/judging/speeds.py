@@ -12,8 +12,8 @@ from seatrial.acceptance.judging.blame import happened_once
 from seatrial.acceptance.judging.evidence import Evidence, Judgement, Outcome, hosts_of
 from seatrial.acceptance.judging.peers import Comparison, Rounds, compare
 from seatrial.acceptance.measurements import Rank, Ranks, Reading
-from seatrial.base.console import some
-from seatrial.results.findings import Chart, Component, Finding, judged
+from seatrial.base.console import figure, some
+from seatrial.results.findings import WHOLE_CLUSTER, Chart, Component, Finding, judged
 from seatrial.results.result import FAIL, SKIP, Check
 
 _NO_PEER = "it has no peer of its model, and no floor is known. --expect gives one"
@@ -28,6 +28,7 @@ class Measure:
     """Of its floor in --expect."""
     default_floor: Callable[[Evidence, Device], float | None] = lambda _evidence, _device: None
     is_of_host: bool = False
+    least_margin: float = 0.0
     least_margin_on_cpu: float = 0.0
     in_summary: bool = True
     depends_on_slot: bool = False
@@ -68,13 +69,13 @@ class _Speeds:
     margins: dict[str, float] = field(default_factory=dict)
     coarse: list[str] = field(default_factory=list)
     has_floor: dict[str, bool] = field(default_factory=dict)
-    applied: dict[str, float] = field(default_factory=dict)
+    terms: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Each host's worst, for each line of the contract."""
     wants_repeat: bool = False
 
     def add(self, measure: Measure, model: str, parts: Parts) -> None:
         evidence, label = self.evidence, measure.name if self.has_one_model else f"{measure.name} of {model}"
-        if stated := evidence.floors.stated().get(measure.key or ""):
-            self.applied[str(measure.key)] = stated
+        stated = evidence.contract.stated().get(measure.key or "")
         values: dict[Rank, float] = {}
         limits, margins = [], []
         for name, peers in self._peer_groups(measure, model, parts).items():
@@ -85,6 +86,9 @@ class _Speeds:
             limits.append(max(found.least, floor or 0))
             margins += [found.norm] if len(peers) > 1 else []
         self.charts[label] = chart_of(values, min(limits))
+        if stated:
+            worst = self.terms.setdefault(str(measure.key), {})
+            worst |= {host: min(each, worst.get(host, each)) for host, each in self.charts[label].values.items()}
         if measure.in_summary:
             self.medians[label] = statistics.median(values.values())
         if measure.in_summary and margins:
@@ -106,7 +110,8 @@ class _Speeds:
 
     def _compare(self, measure: Measure, kind: str, parts: Parts, floor: float | None) -> Comparison[Ranks]:
         evidence = self.evidence
-        found = compare(parts, max(evidence.least_margin, measure.least_margin_on_cpu * evidence.on_cpu), floor)
+        margin = max(evidence.least_margin, measure.least_margin, measure.least_margin_on_cpu * evidence.on_cpu)
+        found = compare(parts, margin, floor)
         self.measured.update(parts)
         self.compared.update(parts if floor or len(parts) > 1 else ())
         self.not_passed.update(parts if found.all_slow else (*found.slow, *found.unconfirmed))
@@ -133,10 +138,10 @@ class _Speeds:
 
     def judgements(self, name: str) -> list[Judgement]:
         evidence = self.evidence
-        good = "median " + ", ".join(f"{value:.3g} {label}" for label, value in self.medians.items())
+        good = "median " + ", ".join(f"{figure(value)} {label}" for label, value in self.medians.items())
         if self.margins:
             good += f"; a slowdown of {max(self.margins.values()):.0%} against the peers would have shown"
-        data = {"margins": self.margins, "floors": self.applied}
+        data = {"margins": self.margins, "terms": self.terms}
         check = judged(name, list(self.findings.values()), good, evidence.slowness, self.medians, self.charts, **data)
         if not self.compared:
             check = Check(name, SKIP, f"{good}, but {_NO_PEER}", [], check.speeds, check.data)
@@ -153,7 +158,8 @@ class _Speeds:
             and not evidence.is_quick
             and (bare := [model for model, has in self.has_floor.items() if not has])
         ):
-            why = f"no floor is known for {'; '.join(bare)}, so only unlike speeds would show. --expect gives one"
+            of_models = "" if self.has_one_model else f" for {'; '.join(bare)}"
+            why = f"no floor is known{of_models}, so only unlike speeds would show. --expect gives one"
             rows.append(Judgement(Check(f"{name} floor", SKIP, why)))
         return rows
 
@@ -162,16 +168,17 @@ class _Speeds:
         return Finding(
             Component.HOST if measure.is_of_host or self.evidence.on_cpu else Component.DEVICE,
             rank.host if measure.is_of_host else self.evidence.name(rank),
-            f"{value:.3g} {measure.name}, {value / level:.0%} of its peers' {level:.3g}",
-            f"at least {found.least:.3g}",
+            f"{figure(value)} {measure.name}, {value / level:.0%} of its peers' {figure(level)}",
+            f"at least {figure(found.least)}",
             measure.action,
             [rank.host],
+            local_ranks=[] if measure.is_of_host else [rank.local_rank],
         )
 
 
 def _all_slow(measure: Measure, model: str, found: Comparison[Ranks], floor: float, *, is_repeated: bool) -> Finding:
     hosts = hosts_of(part[0] for part in found.values)
-    measured, expected = f"{found.norm.level:.3g} {measure.name}", f"at least {floor:.3g}"
+    measured, expected = f"{figure(found.norm.level)} {measure.name}", f"at least {figure(floor)}"
     if len(hosts) == 1 and is_repeated:
         return Finding(Component.HOST, hosts[0], measured, expected, measure.action, hosts)
     action = "No host stands out, so look at what they share: drivers, settings, power and cooling."
@@ -179,24 +186,28 @@ def _all_slow(measure: Measure, model: str, found: Comparison[Ranks], floor: flo
 
 
 def chart_of(values: Mapping[Rank, float], floor: float | None) -> Chart:
-    worst: dict[str, float] = {}
+    by_host: dict[str, dict[int, float]] = collections.defaultdict(dict)
     for rank, value in values.items():
-        worst[rank.host] = min(value, worst.get(rank.host, value))
-    return Chart({host: float(f"{value:.4g}") for host, value in worst.items()}, floor)
+        by_host[rank.host][rank.local_rank] = float(f"{value:.4g}")
+    positions = range(1 + max((rank.local_rank for rank in values), default=0))
+    devices = {host: list(map(own.get, positions)) for host, own in by_host.items()} if len(positions) > 1 else {}
+    return Chart({host: min(own.values()) for host, own in by_host.items()}, floor, devices)
 
 
 def against_floors(
     evidence: Evidence, name: str, good: str, speeds: Mapping[str, float], keys: Mapping[str, str], default: float = 0
 ) -> Check:
     """For speeds of the whole cluster, which have no peers. `keys` has each one's key in --expect."""
-    stated = evidence.floors.stated()
-    applied = {key: stated[key] for key in keys.values() if key in stated}
-    if not (applied or default):
+    stated = evidence.contract.stated()
+    terms = {key: {WHOLE_CLUSTER: speeds[measure]} for measure, key in keys.items() if key in stated}
+    if not (terms or default):
         return Check(name, SKIP, f"{good}, and no floor is known. --expect gives one", speeds=dict(speeds))
     action = "No host stands out. Compare the settings with those that the floor was measured with."
     findings = [
-        Finding(Component.FLEET, "the cluster", f"{speeds[measure]:.3g} {measure}", f"at least {floor:.3g}", action)
+        Finding(
+            Component.FLEET, "the cluster", f"{figure(speeds[measure])} {measure}", f"at least {figure(floor)}", action
+        )
         for measure, key in keys.items()
         if speeds[measure] < (floor := stated.get(key, default))
     ]
-    return judged(name, findings, good, FAIL if applied else evidence.slowness, speeds, floors=applied)
+    return judged(name, findings, good, FAIL if terms else evidence.slowness, speeds, terms=terms)

@@ -3,9 +3,10 @@
 """The one place where findings become the verdict, the guilty hosts, the good ones and what was covered."""
 
 import collections
-import datetime
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any, Protocol
 
 import msgspec
 
@@ -13,30 +14,48 @@ from seatrial.acceptance import measurements as records
 from seatrial.acceptance.hosts.devices import Describe
 from seatrial.acceptance.hosts.inventory import inventory_of
 from seatrial.acceptance.hosts.judge import describe_cluster, judge_survey, unloaded_devices
+from seatrial.acceptance.hosts.survey import facts_of
 from seatrial.acceptance.judging.blame import happened_once
 from seatrial.acceptance.judging.coverage import cover
 from seatrial.acceptance.judging.evidence import Evidence, Judgement
+from seatrial.acceptance.judging.method import method_of
+from seatrial.acceptance.judging.repeat_line import repeat_line
 from seatrial.acceptance.judging.soak import Soak
-from seatrial.acceptance.measurements import SURVEY, Expectations, Header, Record
+from seatrial.acceptance.judging.vendor import serials_of, vendor_test
+from seatrial.acceptance.judging.waivers import waive
+from seatrial.acceptance.measurements import Header, Record
 from seatrial.base.console import some
 from seatrial.base.errors import Failure
-from seatrial.results.baseline import compare_speeds
-from seatrial.results.changes import changes_since
-from seatrial.results.findings import Component, Finding, judged
-from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, Result, result_from, timestamp
+from seatrial.protocol import Failed
+from seatrial.results.findings import Component, Finding, excused_of, findings_of, judged, with_findings
+from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, Result, day_of, timestamp
+from seatrial.spec.terms import SURVEY
 
 JudgeCheck = Callable[[Evidence], list[Judgement]]
+_HOSTS_IN_A_REPEAT = 3
+_OF_THE_SURVEY = "Each host tells of its software, its devices, its ports and their health, and the ranks start."
+
+
+class Judgeable(Protocol):
+    @property
+    def summary(self) -> str: ...
+
+    @property
+    def judge(self) -> JudgeCheck: ...
 
 
 class Verdict:
     """Takes a run's records in order, from the driver or from a file. It keeps only those of the check in hand."""
 
-    def __init__(self, header: Header, expected: Expectations, judges: Mapping[str, JudgeCheck]) -> None:
-        self.evidence = Evidence(header, expected.floors, list(header.hosts))
+    def __init__(self, header: Header, checks: Mapping[str, Judgeable]) -> None:
+        contract = header.expectations.contract
+        self.evidence = Evidence(
+            header, contract.for_some_hosts() if header.expectations.amends else contract, list(header.hosts)
+        )
         self.guilty: dict[str, str] = {}
         """The first check that each host has failed."""
         self.rows = Soak()
-        self._header, self._expected, self._judges = header, expected, {SURVEY: judge_survey, **judges}
+        self._header, self._checks = header, checks
         self._check: str | None = None
         self._begun: collections.Counter[str] = collections.Counter()
         self._finished: collections.Counter[str] = collections.Counter()
@@ -46,7 +65,8 @@ class Verdict:
         self._summary: dict[str, object] = {}
         self._described = Result("")
         self._ended: records.Ended | None = None
-        self._seconds = 0.0
+        self._method: dict[str, dict[str, Any]] = {}
+        self._seconds = self._check_began = 0.0
 
     def add(self, record: Record) -> None:
         evidence, self._seconds = self.evidence, getattr(record, "time", self._seconds)
@@ -57,10 +77,10 @@ class Verdict:
                 evidence.all_hosts = hosts
             case records.Planned(durations):
                 self._summary["plan"] = msgspec.to_builtins(durations)
-            case records.Began(check, _, without):
+            case records.Began(check, time, without):
                 if self._check:
                     self._close_check(is_cut_short=True)
-                self._check, evidence.left_out = check, set(without)
+                self._check, self._check_began, evidence.left_out = check, time, set(without)
                 self._begun[check] += 1
             case records.Finished():
                 self._finished[str(self._check)] += 1
@@ -79,64 +99,67 @@ class Verdict:
     def judgements(self) -> list[Judgement]:
         """Of the check in hand, on what it has measured so far."""
         assert self._check is not None
-        return self._judges[self._check](self.evidence)
+        return (judge_survey if self._check == SURVEY else self._checks[self._check].judge)(self.evidence)
 
     def result(self) -> Result:
         """Call once, after the last record."""
-        header, plan, expected = self._header, self._header.plan, self._expected
+        header, plan = self._header, self._header.plan
         if self._check:
             self._close_check(is_cut_short=True)
         self._keep(self._losses(), None)
         self._keep(self._not_run(), None)
-        started = datetime.datetime.strptime(header.started, "%Y-%m-%dT%H:%M:%S%z").timestamp()
         result = Result(
             "accept" if plan.command == "preflight" else plan.command,
             list(self.rows.checks.values()),
-            header.config | {"floors": expected.floors.stated(), "strict": expected.strict},
+            dict(header.config),
             header.versions | self._described.versions,
             self._described.topology,
-            self._summary | {"seconds": round(self._seconds, 1)},
+            self._summary | {"seconds": round(self._seconds, 1), "method": self._method},
             started=header.started,
-            ended=timestamp(started + self._seconds),
+            ended=timestamp(header.moment(self._seconds)),
             is_redacted=True,
         )
         if header.is_on_kubernetes:
             result.topology["kubernetes_nodes"] = True
-        if self._ended and self._ended.stop:
-            result.add_failure(Failure.of(self._ended.stop))
-        if self._is_complete:
+        if self.stop:
+            result.add_failure(Failure.of(self.stop))
+        if self.is_complete:
             result.checks += self._what_was_asked(result.checks)
-        if expected.baseline:
-            baseline = result_from(expected.baseline)
-            result.checks += compare_speeds(result, baseline, expected.margin, is_complete=self._is_complete)
-            result.summary["changes"] = changes_since(baseline, result)
         self._name_good_hosts(result)
-        if expected.strict and self._is_complete:
-            result.make_strict()
+        if plan.command != "doctor":
+            result.checks = [self._with_next_steps(row, result.summary["good_hosts"]) for row in result.checks]
         return result
 
     @property
-    def _is_complete(self) -> bool:
+    def is_complete(self) -> bool:
         return self._ended is not None and not (self._ended.is_out_of_time or self._ended.stop)
+
+    @property
+    def stop(self) -> Failed | None:
+        return self._ended.stop if self._ended else None
 
     def _close_check(self, *, is_cut_short: bool = False) -> None:
         evidence = self.evidence
         if self._check == SURVEY:
-            evidence.devices = evidence.readings(Describe)
+            evidence.devices, evidence.facts = evidence.readings(Describe), facts_of(evidence)
             self._described = describe_cluster(evidence)
             self._summary["inventory"] = inventory_of(evidence)
+        about = _OF_THE_SURVEY if self._check == SURVEY else self._checks[str(self._check)].summary
+        self._method[str(self._check)] = method_of(about, evidence.measured, self._seconds - self._check_began)
         self._keep(self.judgements(), self._check, is_cut_short=is_cut_short)
         self._check, evidence.measured, evidence.decoded, evidence.left_out = None, [], {}, set()
 
     def _keep(self, judgements: Iterable[Judgement], source: str | None, *, is_cut_short: bool = False) -> None:
         origin = {"survey": True} if source == SURVEY else {"procedure": source} if source else {}
-        for judgement in judgements:
+        today, stated = day_of(self._header.moment(self._seconds)), self.evidence.contract.stated()
+        for judgement in (waive(self.evidence, each, today) for each in judgements):
             check = judgement.check
+            applied = {"floors": {key: stated[key] for key in check.data["terms"]}} if "terms" in check.data else {}
             for host in check.hosts if check.status == FAIL else ():
                 self.guilty.setdefault(host, check.name)
             for covered in cover(self.evidence, judgement, self.guilty):
                 if not (is_cut_short and covered.check.is_required):  # The row of the run's end says it.
-                    row = replace(covered.check, data=covered.check.data | origin)
+                    row = replace(covered.check, data=covered.check.data | origin | applied)
                     self.rows.keep(row, self.evidence.least_margin)
                     self._not_good |= covered.not_good
 
@@ -177,12 +200,15 @@ class Verdict:
 
     def _what_was_asked(self, rows: list[Check]) -> list[Check]:
         """What a user asks to have judged is judged, or fails."""
-        plan, stated, lapses = self._header.plan, self._expected.floors.stated(), []
-        if unused := sorted(stated.keys() - {key for row in rows for key in row.data.get("floors", ())}):
+        plan, contract, lapses = self._header.plan, self.evidence.contract, []
+        stated, ran = contract.stated(), [row.data.get("site_check") for row in rows]
+        unused = sorted(stated.keys() - {key for row in rows for key in row.data.get("terms", ())})
+        unused += [f"the check {each.name}" for each in contract.site_checks if msgspec.to_builtins(each) not in ran]
+        if unused:
             flag = "--min-busbw" if plan.is_quick else "--expect"
             lapses.append(Check(flag, FAIL, f"nothing was measured for {', '.join(unused)}"))
         elif stated and not plan.is_quick:
-            lapses.append(Check("--expect", PASS, "each of its floors was applied"))
+            lapses.append(Check("--expect", PASS, "each of its lines was measured"))
         asked = [row for row in rows if "procedure" in row.data]
         if asked and all(row.status == SKIP and not row.speeds and not row.is_required for row in asked):
             why = "; ".join(f"{row.name}: {row.detail}" for row in asked)
@@ -202,10 +228,33 @@ class Verdict:
         unloaded = unloaded_devices(self.evidence) if plan.command != "preflight" else {}
         if unloaded:
             partial.append(f"no rank loaded {some(f'{count} GPUs of {host}' for host, count in unloaded.items())}")
-        has_judged = self._is_complete and all(check.name != "--only" for check in result.checks)
+        has_judged = self.is_complete and all(check.name != "--only" for check in result.checks)
+        if plan.command == "accept" and "links" in plan.checks and len(self.evidence.all_hosts) == 1:
+            partial.append("one host alone has nobody to measure its network with, so it is not listed as good")
+            has_judged = False
         not_good = {*self._not_good, *self.guilty, *self.evidence.lost, *unloaded}
         good = [host for host in self.evidence.all_hosts if has_judged and host not in not_good]
-        has_nameless = any(check.status == FAIL and not check.hosts for check in result.checks)
-        result.summary |= {"good_hosts": good, "good_hosts_pass": bool(good) and not has_nameless, "partial": partial}
+        result.summary |= {"good_hosts": good, "partial": partial}
         if plan.is_quick:
             result.summary["rounds"] = max((self._finished[check] for check in plan.checks), default=0)
+
+    def _with_next_steps(self, row: Check, good_hosts: list[str]) -> Check:
+        evidence = self.evidence
+
+        def completed(finding: Finding) -> Finding:
+            hosts = list(dict.fromkeys([*finding.hosts, *finding.involved]))
+            if hosts:  # With good ones beside them, to compare with.
+                sound = good_hosts or (host for host in evidence.hosts if host not in self.guilty)
+                partners = (host for host in sound if host not in hosts)
+                hosts += itertools.islice(partners, max(0, _HOSTS_IN_A_REPEAT - len(hosts)))
+            return msgspec.structs.replace(
+                finding,
+                serials=serials_of(evidence, finding),
+                repeat=repeat_line(evidence, row, hosts),
+                vendor_test=vendor_test(evidence, row, finding, hosts),
+            )
+
+        findings, excused = findings_of(row), excused_of(row)
+        if not (findings or excused):
+            return row
+        return replace(row, data=with_findings(row, [*map(completed, findings)], [*map(completed, excused)]).data)

@@ -56,7 +56,7 @@ class Pbs(Scheduler):
     def prepare_for_retries(self) -> str | None:
         if self._attributes().get(_TOLERANCE) == "all":
             return None
-        return f"PBS ends a job that loses a node, whatever --auto-retry says, unless qsub gets -W {_TOLERANCE}=all"
+        return f"PBS ends a job that loses a node, whatever seatrial does, unless qsub gets -W {_TOLERANCE}=all"
 
     def start_over(self, bad_hosts: list[str], context: JobContext) -> str | None:
         """PBS cannot exclude a host, and only operators may rerun a job.

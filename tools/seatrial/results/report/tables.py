@@ -27,7 +27,8 @@ def overview(runs: list[RunView]) -> Table:
                 _memory(last),
             ]
         )
-    return table
+    filled = (column for column in zip(*table, strict=True) if set(column[1:]) != {"-"})
+    return [list(row) for row in zip(*filled, strict=True)]
 
 
 def benchmark_table(rows: list[dict[str, Any]]) -> Table:

@@ -10,9 +10,11 @@ import plotext
 from seatrial.base.console import print_table, printable, say
 from seatrial.results.report import tables
 from seatrial.results.report.runs import RunView
+from seatrial.results.report.trend import Trend
 
 # Markers tell the runs apart where there is no colour.
 _MARKERS = "*o+x#@%="
+_MOST_SERIES, _MOST_DATES = 12, 5
 
 
 def show_runs(runs: list[RunView]) -> None:
@@ -26,6 +28,12 @@ def show_runs(runs: list[RunView]) -> None:
                 say(printable(title))
             print_table(table[0], table[1:])
             say("")
+
+
+def show_trend(trend: Trend) -> None:
+    for table in (trend.runs_table(), trend.table(trend.series[:_MOST_SERIES], _MOST_DATES)):
+        print_table(table[0], table[1:])
+        say("")
 
 
 def _plot(runs: list[RunView], metric: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from seatrial.acceptance.checks.links.exchanges import Purpose
 from seatrial.acceptance.checks.links.floors import has_rails
+from seatrial.acceptance.checks.links.latency import judge_latency
 from seatrial.acceptance.checks.links.paths import SHARE_BEYOND_DOUBT, PathJudge, Symptom
 from seatrial.acceptance.checks.links.suspects import Graded, Suspects
 from seatrial.acceptance.checks.links.switches import findings_of_paths, findings_of_positions, part_of, switch_groups
@@ -19,9 +20,8 @@ from seatrial.acceptance.judging.evidence import Evidence, Judgement, hosts_of
 from seatrial.acceptance.judging.speeds import chart_of
 from seatrial.acceptance.measurements import Rank
 from seatrial.base.console import some
-from seatrial.results.findings import Component, Finding, judged
+from seatrial.results.findings import WHOLE_CLUSTER, Component, Finding, judged
 from seatrial.results.result import FAIL, PASS, SKIP, Check
-from seatrial.spec.floors import CHECK_BY_FLOOR
 
 _MOST_HOSTS_IN_A_TABLE = 64
 _IN_DOUBT = "its paths were slower than its peers', but not beyond doubt"
@@ -61,7 +61,8 @@ def judge(evidence: Evidence) -> list[Judgement]:
         _check(evidence, suspects, findings, status), passed, dict.fromkeys(doubtful, _IN_DOUBT), wants_repeat
     )
     broken = _of_links(paths, [entry for entry in passing if entry[1] is Symptom.BROKEN], "")
-    return [row, *happened_once("links", broken), *_unjudged(evidence, suspects), *_nics(evidence, suspects)]
+    others = [*judge_latency(evidence, suspects), *_unjudged(evidence, suspects), *_nics(evidence, suspects)]
+    return [row, *happened_once("links", broken), *others]
 
 
 def _of_guilty(evidence: Evidence, suspects: Suspects) -> list[Finding]:
@@ -75,7 +76,8 @@ def _of_guilty(evidence: Evidence, suspects: Suspects) -> list[Finding]:
         witnesses = hosts_of(exchange.partner_of(ranks[0]) for exchange, _ in proof)
         action = f"It is so with {some(witnesses, 3)}, which do better with others."
         action += " Check its NIC, its cable and its switch port."
-        findings.append(Finding(Component.NIC, subject, measured, expected, action, [host], witnesses[:2]))
+        local_ranks = sorted(rank.local_rank for rank in ranks)
+        findings.append(Finding(Component.NIC, subject, measured, expected, action, [host], witnesses[:2], local_ranks))
     return findings
 
 
@@ -116,7 +118,7 @@ def _unjudged(evidence: Evidence, suspects: Suspects) -> list[Judgement]:
                 "links noise", SKIP, f"the paths differ so much that only a slowdown of {max(margins):.0%} would show"
             )
         )
-    for each in () if evidence.is_quick or evidence.floors.link_bandwidth else standards:
+    for each in () if evidence.is_quick or evidence.contract.link_bandwidth else standards:
         if not (each.line_rate and each.share_of_one_nic):
             rows.append(
                 Check("line rate", SKIP, "the NICs declare none, so only unlike speeds would show. --expect gives one")
@@ -173,13 +175,13 @@ def _check(evidence: Evidence, suspects: Suspects, findings: list[Finding], stat
         good += f"; between switches, an oversubscription of {ratio:.1f} to 1"
     if groups := switch_groups(evidence, suspects):
         good += f"; the measurements show {len(groups)} switch groups"
-    check = judged(
-        "links", findings, good, status, {"median GB/s": rate}, {"GB/s with its best partner": chart_of(best, floor)}
-    )
+    chart = chart_of(best, floor)
+    check = judged("links", findings, good, status, {"median GB/s": rate}, {"GB/s with its best partner": chart})
     in_use = (flow.rate.value for each in measured if set(check.hosts).isdisjoint(each.hosts) for flow in each.flows)
     data: dict[str, object] = {"slowest": min(in_use, default=None)}
     data |= {"switch_groups": groups} if groups else {}
-    data["floors"] = {key: each for key, each in evidence.floors.stated().items() if CHECK_BY_FLOOR[key] == "links"}
+    terms = {"link_bandwidth": chart.values, "oversubscription": {WHOLE_CLUSTER: ratio or 1.0}}
+    data["terms"] = {key: values for key, values in terms.items() if key in evidence.contract.stated()}
     if len(hosts) <= _MOST_HOSTS_IN_A_TABLE:
         delays = {each.hosts: round(each.delay * 1e6, 1) for each in measured}
         data |= {

@@ -205,7 +205,7 @@ class PathJudge:
         both_ways = [(rank, each.both_ways) for each in exchanges for rank in each.ranks if each.both_ways]
         return Standard(
             _healthy(one_way, evidence.least_margin),
-            evidence.floors.link_bandwidth or floor,
+            evidence.contract.link_bandwidth or floor,
             line_rate,
             device,
             statistics.median_low(delays.values()),

@@ -117,7 +117,7 @@ class Suspects:
             return False
         repeated = (each for each, _ in self.graded if each.purpose in repeats and len(each.flows) == 2)
         shares = [flow.rate.value / self.judge.standard_of(each).norm.level for each in repeated for flow in each.flows]
-        least = _LEAST_SHARE_BY_CHANCE / (self._evidence.floors.oversubscription or 1)
+        least = _LEAST_SHARE_BY_CHANCE / (self._evidence.contract.oversubscription or 1)
         changes = sum(count == 1 for count in times.values())
         return changes > _FEWEST_CHANGES_BY_CHANCE * len(times) and bool(shares) and statistics.fmean(shares) >= least
 
@@ -132,7 +132,7 @@ class Suspects:
         return {rank for exchange in sound for rank in exchange.ranks}
 
     def _is_as_ordered(self, exchange: Exchange) -> bool:
-        stated = self._evidence.floors.oversubscription
+        stated = self._evidence.contract.oversubscription
         return stated is not None and self.judge.is_within(exchange, stated)
 
     def _bad_positions(self) -> dict[int, Symptom]:

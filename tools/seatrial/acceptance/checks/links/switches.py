@@ -31,7 +31,7 @@ def findings_of_paths(evidence: Evidence, suspects: Suspects) -> list[Finding]:
     findings = _attribute(evidence, suspects, lasting, needs_load=was_unloaded and not suspects.bad(Purpose.UNLOADED))
     if not any(each.component is Component.SWITCH_GROUP for each in findings):
         return findings
-    if stated := evidence.floors.oversubscription:
+    if stated := evidence.contract.oversubscription:
         lasting = suspects.beyond_the_order()
         findings = _attribute(evidence, suspects, lasting, needs_load=True)
     if len(lasting) > 1 and (ratio := suspects.judge.oversubscription(exchange for exchange, _ in lasting)):

@@ -56,7 +56,9 @@ def faults_of(hosts: Mapping[str, Health]) -> tuple[list[Graded], list[str]]:
             unknown += gpu.parts_unknown
             for field, aspect in _NONE_IS_HEALTHY.items():
                 unknown += [aspect.name] if (value := getattr(gpu, field)) is None else []
-                graded += [aspect.of(host, gpu, value, "none")] if value else []
+                # A waiver may name one Xid, so each is a finding of its own.
+                values = value if field == "logged_faults" else [value]
+                graded += [aspect.of(host, gpu, each, "none") for each in values or () if each]
             if (gpu.corrected_errors or 0) > _MOST_CORRECTED:
                 graded.append(CORRECTED.of(host, gpu, gpu.corrected_errors, f"at most {_MOST_CORRECTED:,}"))
     for peers in by_model.values():

@@ -73,6 +73,10 @@ class Listener:
                 nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, self._events)
                 self.faults[index] = []
 
+    def start_afresh(self) -> None:
+        self.faults, self.throttled = {index: [] for index in self.faults}, {}
+        self.peaks = {index: Peaks() for index in self._handles}
+
     def sample(self) -> None:
         for index, handle in self._handles.items():
             with contextlib.suppress(nvml.NVMLError):  # The next reading names a GPU that is lost.
@@ -123,6 +127,7 @@ def _gpu(index: int, handle: Any, logged: dict[tuple[int, int], list[str]] | Non
         index,
         model=nvml.nvmlDeviceGetName(handle),  # Every sound GPU that is ours answers this.
         serial=ask(nvml.nvmlDeviceGetSerial) or "",
+        address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
         firmware=ask(nvml.nvmlDeviceGetVbiosVersion),
         recovery=_RECOVERIES.get(actions[0], f"recovery action {actions[0]}") if actions else None,
         remap_failed=bool(rows[3]) if rows else None,

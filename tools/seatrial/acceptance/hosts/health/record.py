@@ -10,6 +10,8 @@ class Gpu(msgspec.Struct, omit_defaults=True):
     model: str = ""
     serial: str = ""
     firmware: str | None = None
+    address: str = ""
+    """On the PCI bus. Its index may be another than the one that torch knows it by."""
     lost: str = ""
     """Why it answers no question."""
     recovery: str | None = None

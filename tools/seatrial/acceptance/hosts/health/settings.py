@@ -42,5 +42,7 @@ def judge_settings(hosts: Mapping[str, Health], least_watts: float | None, statu
         else:
             graded += of_aspect
     row, *others = rows_of(_NAME, graded, unknown, "no GPU's power is capped, and none has had its ECC turned off")
-    is_applied = least_watts and power.name not in unknown
-    return [replace(row, data=row.data | {"floors": {"power_limit": least_watts}}) if is_applied else row, *others]
+    if least_watts and power.name not in unknown:
+        watts = {host: gpu.power_limit for host, gpu in sorted(gpus, key=lambda each: -(each[1].power_limit or 0))}
+        row = replace(row, data=row.data | {"terms": {"power_limit": watts}})
+    return [row, *others]

@@ -64,8 +64,8 @@ def _of_one(host: str, before: Gpu, gpu: Gpu, watched: Watched, unknown: list[st
             yield aspect.of(host, gpu, growth, f"at most {allowed:,} during the run" if allowed else "none")
     sampled: dict[str, Container[int]] = {"fault events": watched.faults, "throttling": watched.throttled}
     unknown += [aspect for aspect, of_gpu in sampled.items() if gpu.index not in of_gpu]
-    if faults := watched.faults.get(gpu.index):
-        yield Aspect("", FAIL, "it raised {}", RESET).of(host, gpu, faults, "none")
+    for fault in watched.faults.get(gpu.index, ()):
+        yield Aspect("", FAIL, "it raised {}", RESET).of(host, gpu, fault, "none")
     samples = watched.throttled.get(gpu.index, {})
     if lasting := [f"{why} for {count} s" for why, count in samples.items() if count >= _FEWEST_THROTTLED_SAMPLES]:
         yield Aspect("", FAIL, "throttled by {}", COOL).of(host, gpu, lasting, "none")

@@ -28,11 +28,11 @@ class Watcher:
             end = theirs.fileno()
             self._process = subprocess.Popen([sys.executable, "-m", __name__], stdin=end, stdout=end)
 
-    def ask(self, seconds: float, *, read_again: bool = True) -> Watched | None:
-        """None where no maker's library or tool is installed."""
+    def ask(self, seconds: float, *, read_again: bool = True, then_afresh: bool = False) -> Watched | None:
+        """None where no maker's library or tool is installed. With `then_afresh`, the next answer starts from now."""
         self._socket.settimeout(seconds)
         try:
-            self._socket.sendall(b"again\n" if read_again else b"\n")
+            self._socket.sendall(b"afresh\n" if then_afresh else b"again\n" if read_again else b"\n")
             with self._socket.makefile("rb") as stream:
                 answer: Watched | None = msgspec.json.decode(stream.readline(), type=Watched | None)
                 return answer
@@ -81,6 +81,10 @@ def _serve() -> None:
             watched = Watched(before, after, seconds=time.monotonic() - began)
             if listener:
                 watched.faults, watched.throttled, watched.peaks = listener.faults, listener.throttled, listener.peaks
+            if question.strip() == "afresh" and not after.error:
+                before, began = after, time.monotonic()
+                if listener:
+                    listener.start_afresh()
         sys.stdout.buffer.write(msgspec.json.encode(watched) + b"\n")
         sys.stdout.flush()
 

@@ -1,0 +1,168 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""What `--expect` states, on simulated fleets: the order, waivers and the site's own checks. Also storage."""
+
+import datetime
+import html
+import re
+from pathlib import Path
+
+import pytest
+
+from seatrial.acceptance.checks import ACCEPTANCE
+from seatrial.acceptance.measurements import Rank
+from seatrial.cli import main
+from seatrial.cluster.ports import Nic
+from seatrial.results.certificate import certificate
+from seatrial.results.findings import excused_of, findings_of
+from seatrial.spec.contract import Contract, SiteCheck, Versions, Waiver, read_contract
+from seatrial.spec.terms import TERMS
+from tests.acceptance.fleet import Fleet
+from tests.support import ROOT, script
+
+ORDER = Contract(
+    hosts=4,
+    devices_per_host=2,
+    device_model="h100-80GB",
+    device_memory=80,
+    nics_per_host=2,
+    nic_rate=400,
+    versions=Versions(torch="2.10", cuda="12.8.0"),
+    latency=20,
+)
+TODAY = datetime.date(2027, 1, 15)
+STORAGE = {"storage": ["/fsx"], "storage_size": 1 << 30, "only": []}
+
+
+def failures(result):
+    return {row.name: row.hosts for row in result.checks if row.status == "FAIL"}
+
+
+def short_lines(result):
+    return {line["key"]: line["state"] for line in result.summary["contract"]["lines"] if line["state"] != "met"}
+
+
+def test_a_cluster_that_is_as_ordered_passes_and_each_shortfall_fails_with_its_line():
+    def judged(count=4, per_node=2, on=(), latency=(), **different):
+        fleet = Fleet(count, per_node, devices=dict.fromkeys(on, different), lagging_links=set(latency))
+        result = fleet.accept(only=["links"], contract=ORDER, replays=False)
+        return failures(result), short_lines(result), len(result.summary["good_hosts"])
+
+    one, everyone = ["n0002"], Fleet(4).names
+    assert judged() == judged(on=everyone, memory=int(78.5e9)) == ({}, {}, 4)
+    assert judged(3) == ({"order": []}, {"hosts": "missed"}, 3)
+    assert judged(per_node=1) == ({"order": []}, dict.fromkeys(("devices_per_host", "nics_per_host"), "missed"), 0)
+    assert judged(on=one, name="NVIDIA A100 80GB PCIe") == ({"order": one}, {"device_model": "missed"}, 3)
+    assert judged(on=one, memory=40 << 30) == ({"order": one}, {"device_memory": "missed"}, 3)
+    assert judged(on=one, versions={"torch": "2.9.1", "cuda": "13.0"}) == (
+        {"order": one},
+        {"versions.torch": "missed"},
+        3,
+    )
+    halved = [Nic(f"mlx5_{n}", "15b3:1021", 25.0, True) for n in range(2)]
+    assert judged(on=everyone, nics=halved) == ({"order": []}, {"nic_rate": "missed"}, 0)
+    assert judged(on=everyone, versions={"torch": "2.10"})[:2] == ({"--expect": []}, {"versions.cuda": "not measured"})
+    assert judged(on=one, versions={"torch": "2.10"}) == ({}, {}, 3)
+    pairs = [(a, b) for a in everyone for b in everyone if a < b]
+    assert judged(latency=pairs) == ({"latency": []}, {"latency": "missed"}, 0)
+
+
+def test_a_waived_finding_stays_on_the_page_and_covers_nothing_else():
+    def judged(*waivers, **faults):
+        fleet = Fleet(4, 2, **{"xids": {"n0001": [119, 48], "n0002": [119]}} | faults)
+        contract = Contract(waivers=[Waiver(check, "ticket 88", until, *scope) for check, until, *scope in waivers])
+        result = fleet.accept(only=["compute", "ddp", "health"], contract=contract)
+        return result, [each["state"] for each in result.summary["waivers"]]
+
+    result, states = judged(("gpu under load", TODAY, None, 119), ("gpu under load", TODAY, None, 11))
+    assert failures(result) == {"gpu under load": ["n0001"]} and states == ["applied", "not needed"]
+    assert [each.measured for row in result.checks for each in findings_of(row)] == ["it raised Xid 48"]
+    assert result.summary["good_hosts"] == ["n0000", "n0002", "n0003"]
+    result, states = judged(("GPU under load", TODAY, ["n[0001-0002]"]), ("compute sped", TODAY))
+    page = certificate(result).partition("</section>")[0]
+    assert result.verdict == "PASS" and len(result.summary["good_hosts"]) == 4 and "compute speed?" in states[1]
+    assert page.count(">WAIVED<") == 3 and "ticket 88" in page and "with waivers" in page
+    result, states = judged(("gpu under load", TODAY - datetime.timedelta(1)))
+    assert failures(result) == {"gpu under load": ["n0001", "n0002"]} and states == ["expired"]
+
+    faults = {"xids": {}, "slow_devices": {Rank("n0001"): 0.6, Rank("n0002"): 0.6}, "wrong_devices": {Rank("n0002")}}
+    result, _ = judged(("compute speed", TODAY, ["n0001", "n0002"]), **faults)
+    assert failures(result) == {"compute": ["n0002"]} and "n0001" in result.summary["good_hosts"]
+    assert len(excused_of(next(row for row in result.checks if row.name == "compute speed"))) == 2
+    assert failures(judged(("compute speed", TODAY, ["n0001"]), xids={}, everywhere=0.5)[0]) == {"compute speed": []}
+
+
+def test_a_waiver_that_comes_later_passes_no_host_that_was_left_out(capsys):
+    Fleet(4, 2, slow_devices={Rank("n0001"): 0.6}).accept(only=["compute", "ddp"], folder="out")
+    late = script("late.toml", '[[waiver]]\ncheck = "compute speed"\nreason = "known"\nuntil = 2030-01-01')
+    assert main(["judge", "out", f"--expect={late}"]) == 1 and "Verdict: INCOMPLETE" in capsys.readouterr().out
+    other = script("other.toml", '[[check]]\nname = "dcgm"\ncommand = "dcgmi diag -r 1"')
+    assert main(["judge", "out", f"--expect={other}"]) == 1 and "the check dcgm" in capsys.readouterr().out
+
+
+def test_a_sites_command_convicts_only_when_it_fails_twice_and_not_everywhere():
+    def judged(**exit_codes):
+        contract = Contract(site_checks=[SiteCheck("dcgm", "dcgmi diag -r 1")])
+        result = Fleet(3, 2, exit_codes=exit_codes).accept(only=[], contract=contract)
+        return {row.name: (row.status, row.hosts) for row in result.checks if row.name.startswith("site")}
+
+    assert judged() == {"site dcgm": ("PASS", [])}
+    assert judged(n0001=[226], n0002=[None]) == {"site dcgm": ("FAIL", ["n0001", "n0002"])}
+    assert judged(n0001=[1, 0]) == {"site dcgm": ("PASS", []), "site dcgm once": ("WARN", [])}
+    assert judged(n0000=[127], n0001=[127], n0002=[127]) == {"site dcgm": ("FAIL", [])}
+
+
+@pytest.mark.parametrize("count", [3, 128])
+def test_a_slow_mount_is_named_and_a_full_file_system_or_noise_is_not(count):
+    def judged(contract=Contract(), **conditions):  # noqa: B008
+        return failures(Fleet(count, 1, noise=0.15, spread=0.2, **conditions).accept(contract=contract, **STORAGE))
+
+    assert judged() == judged(storage_rate=30) == {}
+    assert judged(slow_mounts={"n0001": 0.4}) == {"storage /fsx speed": ["n0001"]}
+    assert judged(Contract(storage_total_read=40), storage_rate=30) == {"storage /fsx at once": []}
+    assert judged(Contract(storage_write=7)) == {"storage /fsx speed": []}
+    assert judged(corrupting_mounts={"n0002"}) == {"storage /fsx": ["n0002"]}
+    assert judged(corrupting_mounts={"n0001", "n0002"}) == {"storage /fsx": []}
+
+
+def test_hosts_share_a_turn_only_as_far_as_the_file_system_has_room():
+    def judged(budget, **conditions):
+        result = Fleet(256, 1, **conditions).accept(budget, contract=Contract(storage_read=4), replays=False, **STORAGE)
+        return result.verdict, result.guilty()
+
+    assert judged(600) == judged(3000, storage_rate=12) == ("PASS", [])
+    assert judged(600, slow_mounts={"n0200": 0.5}) == ("FAIL", ["n0200"])
+    assert judged(600, storage_rate=12, slow_mounts={"n0200": 0.5}) == ("INCOMPLETE", [])
+
+
+def test_the_shipped_contract_has_every_line_and_each_is_on_the_first_page():
+    contract = read_contract(ROOT / "4.validation_and_observability/1.cluster-acceptance/contract.toml")
+    documented = re.findall(r"`([\w.]+)`", (ROOT / "docs/contract.md").read_text())
+    assert set(TERMS) <= set(documented) and contract.site_checks[0].command.startswith("dcgmi diag")
+    result = Fleet(4).accept(only=ACCEPTANCE, contract=contract, replays=False)
+    page = html.unescape(certificate(result)).partition("</section>")[0]
+    assert contract.source in page and all(TERMS[key].title in page for key in contract.stated())
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("[versions]\ndriver = 550.54", "", "line 2: driver"),
+        ('[versions]\ndriver = "new"', "", "line 2: driver"),
+        ('[versions]\ncudda = "12"', "", "Did you mean cuda?"),
+        ('[[waiver]]\ncheck = "links"\nreason = "known"', "", "missing required field `until`"),
+        ('[[waiver]]\ncheck = "a"\nreason = "b"\nuntil = 2030-01-01\nhosts = ["n[1"]', "", "unbalanced brackets"),
+        ('[[check]]\nname = "a"\ncommand = "true"\n' * 2, "", "2 checks have the name 'a'"),
+        ('[[check]]\nname = "a"\ncommand = "true"\ntimeout = 900', "", "too short"),
+        ("storage_read = 1", "", "add --storage"),
+        ("hosts = 1", "--storage nowhere", "nowhere is not a folder"),
+        ("hosts = 1", "--storage_size 1G", "needs that option too"),
+        ("hosts = 1", "--storage . --storage_size 1K", "from 16 MiB"),
+        ("hosts = 1", "--only site", "seatrial accept --expect"),
+        ("hosts = 1", "--budget 1h --cycle 5", "a cycle of 5 s is too short"),
+        ("hosts = 1", "--budget 8d", "604800"),
+    ],
+)
+def test_bad_input_is_refused_at_once(text, flags, message, capsys):
+    assert main(["accept", f"--expect={script('c.toml', text)}", *flags.split()]) == 2
+    assert message in capsys.readouterr().err and not Path("runs").exists()

@@ -1,0 +1,92 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The site's own commands, from the `[[check]]` tables of `--expect`."""
+
+import collections
+
+import msgspec
+
+from seatrial.acceptance.checks.procedure import Procedure
+from seatrial.acceptance.judging.blame import blame_each, for_whole_hosts, happened_once, judge_apart
+from seatrial.acceptance.judging.evidence import Evidence, Judgement, Outcome
+from seatrial.acceptance.measurements import Rank, Request
+from seatrial.acceptance.measurer import Measurer
+from seatrial.results.findings import Component, Finding
+from seatrial.spec.contract import SiteCheck
+
+_EXPECTED = "exit code 0"
+
+
+class Ran(msgspec.Struct, frozen=True):
+    exit_code: int | None
+    """None if it ran out of time."""
+    last_lines: list[str]
+
+
+class Run(Request[Ran], frozen=True):
+    probe = "site"
+    reading = Ran
+    check: SiteCheck
+
+    def needs_free_devices(self) -> bool:
+        return True
+
+    def for_the_record(self) -> "Run":
+        return Run(self.check.redacted())
+
+
+def measure(measurer: Measurer) -> None:
+    """A command that fails runs once more."""
+    for check in measurer.site_checks:
+        measurer.failures.clear()
+        measurer.on_each_host(Run(check), check.timeout)
+        outcomes = [each for each in measurer.evidence.outcomes(Run) if each.request.check.name == check.name]
+        measurer.alone(Run(check), check.timeout, _complaints(outcomes))
+
+
+def judge(evidence: Evidence) -> list[Judgement]:
+    by_check = collections.defaultdict(list)
+    for outcome in evidence.outcomes(Run):
+        by_check[outcome.request.check].append(outcome)
+    return [row for check, outcomes in by_check.items() for row in _judge_one(evidence, check, outcomes)]
+
+
+def _judge_one(evidence: Evidence, check: SiteCheck, outcomes: list[Outcome[Ran]]) -> list[Judgement]:
+    name, complaints = f"site {check.name}", _complaints(outcomes)
+    last = {outcome.ranks[0]: outcome.readings[0] for outcome in outcomes if outcome.readings}
+    twice = {rank: each[-1] for rank, each in complaints.items() if len(each) > 1}
+    findings = [
+        msgspec.structs.replace(each, component=Component.HOST, subject=each.hosts[0], local_ranks=[])
+        if each.hosts
+        else msgspec.structs.replace(each, subject="every host", action="Is it installed, and is the command right?")
+        for each in blame_each(evidence, twice, last, _EXPECTED, "Run it there, and read all that it says.")
+    ]
+    not_passed = {rank: "" for rank, ran in last.items() if ran.exit_code != 0}
+    row, *crashes = judge_apart(evidence, name, outcomes, not_passed, findings, f"exit code 0 on {len(last)} hosts")
+    row.check.data["site_check"] = msgspec.to_builtins(check)
+    once = [
+        Finding(Component.HOST, rank.host, each[0], _EXPECTED, "", [rank.host])
+        for rank, each in complaints.items()
+        if len(each) == 1
+    ]
+    return [*for_whole_hosts(evidence, [row]), *(happened_once(name, once, is_each_its_own=True) or crashes)]
+
+
+def _complaints(outcomes: list[Outcome[Ran]]) -> dict[Rank, list[str]]:
+    found = collections.defaultdict(list)
+    for outcome in outcomes:
+        for ran in (each for each in outcome.readings if each.exit_code != 0):
+            limit = f"no end within {outcome.request.check.timeout:g} s"
+            ending = limit if ran.exit_code is None else f"exit code {ran.exit_code}"
+            found[outcome.ranks[0]].append("\n".join([ending, *ran.last_lines]))
+    return found
+
+
+SITE = Procedure(
+    "site",
+    "Each command that --expect lists as a [[check]] runs on each host, with the devices free, and exits with 0.",
+    measure,
+    judge,
+    ["site"],
+    needs_flag="--expect",
+)

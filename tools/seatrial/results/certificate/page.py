@@ -1,0 +1,97 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The certificate: a first page that stands alone at any size, and its appendices."""
+
+import collections
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+import jinja2
+
+from seatrial.base.console import figure, some
+from seatrial.cluster.hostlist import compress_hosts
+from seatrial.results.certificate import figures
+from seatrial.results.findings import Finding, excused_of, findings_of
+from seatrial.results.result import FAIL, PASS, WARN, Check, Result
+from seatrial.results.summary import headline_speeds, standing
+
+# The first page has room for so many lines of the contract's table and of findings. A finding takes three.
+_ROOM, _MOST_LINES_IN_ONE_COLUMN = 33, 16
+_MOST_FINDINGS_IN_FULL = 24
+
+Problem = tuple[Check, Finding]
+
+
+def certificate(result: Result) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"hosts": hosts_text, "moment": _moment, "duration": _duration, "figure": figure}
+    summary, problems = result.summary, _problems(result)
+    lines = summary.get("contract", {}).get("lines", [])
+    height = len(lines) if len(lines) <= _MOST_LINES_IN_ONE_COLUMN else -(-len(lines) // 2)
+    shown = max(2, (_ROOM - height - 3 * ("amendments" in summary) - 2 * bool(summary.get("partial"))) // 3)
+    return environment.get_template("page.html.j2").render(
+        result=result,
+        summary=summary,
+        occasion=summary.get("occasion", {}),
+        hosts=result.topology.get("hosts", []),
+        standing=standing(result),
+        marks=_marks(result, problems),
+        coverage=_coverage(result),
+        speeds=headline_speeds(result),
+        columns=[lines[:height], lines[height:]] if lines else [],
+        on_first_page=problems[:shown],
+        problems=problems,
+        most_in_full=_MOST_FINDINGS_IN_FULL,
+        figures=figures.of(result),
+        inventory=figures.inventory_of(result),
+    )
+
+
+def hosts_text(hosts: Iterable[str], most: int = 300) -> str:
+    names = list(hosts)
+    text = ",".join(compress_hosts(names))
+    return text if len(text) <= most else f"{text[:most].rpartition(',')[0]} ... ({len(names):,} hosts)"
+
+
+def _problems(result: Result) -> list[Problem]:
+    """The gravest first. Each check has one before any has a second, so that the first page shows every kind."""
+    of_status = (
+        [[(row, each) for each in findings_of(row)] for row in result.checks if row.status == status]
+        for status in (FAIL, WARN)
+    )
+    failures, warnings = of_status
+    excused = [[(row, each) for each in excused_of(row)] for row in result.checks]
+    in_turn = (itertools.chain(*itertools.zip_longest(*rows)) for rows in (failures, excused, warnings))
+    return [each for each in itertools.chain(*in_turn) if each]
+
+
+def _marks(result: Result, problems: list[Problem]) -> list[str]:
+    """What qualifies the verdict."""
+    marks = {
+        "amended": "amendments" in result.summary,
+        "with waivers": any(finding.excuse.startswith("waived") for _, finding in problems),
+        "partial": result.summary.get("partial"),
+    }
+    return [mark for mark, holds in marks.items() if holds]
+
+
+def _coverage(result: Result) -> str:
+    hosts, good, guilty = result.topology.get("hosts", []), result.summary["good_hosts"], result.guilty()
+    counts = collections.Counter(row.status for row in result.checks)
+    text = f"Of {len(hosts):,} hosts, {len(good):,} are good, {len(guilty):,} are at fault"
+    text += f" and {len(set(hosts) - {*good, *guilty}):,} are neither. Of the checks, {counts[PASS]} passed,"
+    text += f" {counts[FAIL]} failed and {counts[WARN]} warned."
+    unjudged = [row.name for row in result.not_judged()]
+    return f"{text} Not judged: {some(unjudged, 6)}." if unjudged else f"{text} All that apply were judged."
+
+
+def _moment(stamp: str) -> str:
+    return f"{stamp[:10]} {stamp[11:16]} UTC"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

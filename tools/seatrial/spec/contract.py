@@ -1,0 +1,106 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""The file of `--expect`: what was bought, which alarms are known, and the site's own checks."""
+
+import collections
+import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from seatrial.base.errors import UsageError
+from seatrial.base.secrets import redact
+from seatrial.spec.floors import DeviceFloors, Floor
+from seatrial.spec.records import Positive, Record, load
+from seatrial.spec.terms import TERMS
+
+Text = Annotated[str, msgspec.Meta(pattern=r"\S", max_length=300)]
+Version = Annotated[str, msgspec.Meta(pattern=r"^\d{1,9}([.-]\d{1,9}){0,5}$")] | None
+
+
+class Versions(Record, frozen=True, omit_defaults=True):
+    """The least that pass."""
+
+    driver: Version = None
+    cuda: Version = None
+    rocm: Version = None
+    nccl: Version = None
+    torch: Version = None
+    kernel: Version = None
+    nic_firmware: Version = None
+
+
+class Waiver(Record, frozen=True, omit_defaults=True):
+    check: Text
+    reason: Text
+    until: datetime.date
+    """Its last day, in UTC."""
+    hosts: Annotated[list[Text], msgspec.Meta(min_length=1)] | None = None
+    xid: Positive | None = None
+
+
+class SiteCheck(Record, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"\S", max_length=40)]
+    command: Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$", max_length=10_000)]
+    timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 60.0
+
+    def redacted(self) -> "SiteCheck":
+        return msgspec.structs.replace(self, command=redact(self.command))
+
+
+class Contract(DeviceFloors, frozen=True, omit_defaults=True):
+    """`TERMS` says what each line means."""
+
+    cluster: str = ""
+    hosts: Positive | None = None
+    devices_per_host: Positive | None = None
+    device_model: Text | None = None
+    device_memory: Floor = None
+    nics_per_host: Positive | None = None
+    nic_rate: Floor = None
+    versions: Versions = Versions()
+    power_limit: Floor = None
+    copy_bandwidth: Floor = None
+    link_bandwidth: Floor = None
+    latency: Floor = None
+    oversubscription: Annotated[float, msgspec.Meta(ge=1, le=1000)] | None = None
+    """How many times slower a path between switches may be, while all of them are loaded."""
+    busbw: Floor = None
+    tokens_per_second: Floor = None
+    mfu: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    save_bandwidth: Floor = None
+    load_bandwidth: Floor = None
+    storage_read: Floor = None
+    storage_write: Floor = None
+    storage_files: Floor = None
+    storage_total_read: Floor = None
+    storage_total_write: Floor = None
+    waivers: list[Waiver] = msgspec.field(default_factory=list, name="waiver")
+    site_checks: list[SiteCheck] = msgspec.field(default_factory=list, name="check")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.stated() or self.waivers or self.site_checks)
+
+    def stated(self) -> dict[str, Any]:
+        """Its lines, by their keys in `TERMS`."""
+        own = msgspec.structs.asdict(self)
+        own |= {f"versions.{key}": value for key, value in msgspec.structs.asdict(self.versions).items()}
+        return {key: own[key] for key in TERMS if own[key] is not None}
+
+    def for_some_hosts(self) -> "Contract":
+        return msgspec.structs.replace(self, **{key: None for key, term in TERMS.items() if term.is_of_cluster})
+
+    def redacted(self) -> "Contract":
+        return msgspec.structs.replace(self, site_checks=[each.redacted() for each in self.site_checks])
+
+
+def read_contract(path: Path) -> Contract:
+    contract = load(path, Contract)
+    if contract.is_empty:
+        raise UsageError(f"{path} sets no floor. Give one such as: bf16_tflops = 600")
+    for name, count in collections.Counter(each.name for each in contract.site_checks).items():
+        if count > 1:
+            raise UsageError(f"{path}: {count} checks have the name {name!r}. Give each its own.")
+    return contract
