@@ -18,7 +18,7 @@ PYTEST := "$(BIN)/python" -m pytest
 INSTALL := tools/install
 SHELL_FILES = git ls-files -z '*.sh' '*.sbatch' '*.pbs' .ci/run 'tests/cluster/*-lab'
 
-.PHONY: demo test test-cluster test-release drill iperf simulate simulate-burn-in gpu-proof bench lint render image
+.PHONY: demo test test-cluster test-release drill iperf fio simulate simulate-burn-in gpu-proof bench lint render image
 
 demo: $(VENV)/.torch
 	"$(BIN)/seatrial" run ddp -n 2 --device cpu --dataset digits --checkpoint_path '{output_dir}/snapshot.pt'
@@ -39,6 +39,9 @@ drill: $(VENV)/.test
 
 iperf: $(VENV)/.test
 	"$(BIN)/python" -m tests.cluster.against_iperf
+
+fio: $(VENV)/.test
+	"$(BIN)/python" -m tests.cluster.against_fio
 
 simulate: $(VENV)/.test
 	"$(BIN)/python" -m tests.acceptance.simulate

@@ -52,7 +52,9 @@ def test_a_fault_under_load_reaches_the_certificate_and_sockets_everywhere_blame
         with_nvml(gpus, f"{name}.json")
     script("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n")
     words = ("accept", "-n2", "--only=links,compute,fabric,health", "--budget=100", "--device=auto")
-    result = on_hosts(2, *words, on_each_host=SIMULATED_HOST + AN_XID_UNDER_LOAD, code=1)
+    own = script("own.toml", 'devices_per_host = 2\n[[check]]\nname = "own"\ncommand = "true"\ntimeout = 5')
+    result = on_hosts(2, *words, f"--expect={own}", on_each_host=SIMULATED_HOST + AN_XID_UNDER_LOAD, code=1)
+    assert result["by_name"]["site own"]["status"] == result["by_name"]["order"]["status"] == "PASS"
     assert alarms(result)["gpu under load"] == ("FAIL", ["wren1"]) and result["by_name"]["compute"]["status"] == "PASS"
     if result["by_name"]["fabric"]["status"] != "SKIP":  # Unless chance has made one host too slow to take part.
         assert (

@@ -4,6 +4,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import msgspec
@@ -170,9 +171,16 @@ def test_what_happens_under_load_is_told_apart_from_what_was_there(health_of):
 
 
 def test_the_doctor_gives_a_drain_reason():
-    env = with_nvml([{}, {"RemappedRows": [0, 8, 0, 1]}]) | stand_ins(dmesg="")
-    (line,) = seatrial("doctor", "--local", env=env, code=1).stdout.splitlines()
+    log = "printf 'NVRM: Xid (PCI:0000:1b:00): %s, pid=7\\n' 119 79"
+    env = with_nvml([{}, {"RemappedRows": [0, 8, 0, 1]}]) | stand_ins(dmesg=log)
+    script("known.toml", '[[waiver]]\ncheck = "gpu health"\nxid = 119\nreason = "known"\nuntil = 2999-01-01')
+    words = ("doctor", "--local", "--expect=known.toml", "--metrics_textfile=doctor.prom")
+    (line,) = seatrial(*words, env=env, code=1).stdout.splitlines()
     assert line.startswith("seatrial: FAIL gpu health: GPU 1 on") and "(serial 1651): it failed to remap" in line
+    counts = re.findall(
+        r'check="gpu health(.*)",command="doctor",status="(\w+)"} (\d)', Path("doctor.prom").read_text()
+    )
+    assert counts == [("", "FAIL", "1"), (" warnings", "WARN", "1"), (" warnings", "EXCUSED", "1")]
 
 
 def answering(answers):

@@ -148,7 +148,12 @@ def test_the_shipped_contract_has_every_line_and_each_is_on_the_first_page():
     ("text", "flags", "message"),
     [
         ("[versions]\ndriver = 550.54", "", "line 2: driver"),
-        ('[versions]\ndriver = "new"', "", "line 2: driver"),
+        ('[versions]\ndriver = "new"', "", "line 2: driver: expected a version"),
+        (
+            '[[check]]\nname = "a"\ncommand = "true"\n[[check]]\nname = "b"\ncommand = " "',
+            "",
+            "line 6: command: it must",
+        ),
         ('[versions]\ncudda = "12"', "", "Did you mean cuda?"),
         ('[[waiver]]\ncheck = "links"\nreason = "known"', "", "missing required field `until`"),
         ('[[waiver]]\ncheck = "a"\nreason = "b"\nuntil = 2030-01-01\nhosts = ["n[1"]', "", "unbalanced brackets"),

@@ -36,7 +36,7 @@ def score(name, guilty, result):
     named = {host for check in flagged(result) for host in check["hosts"]}
     if any(check["name"] == "budget" for check in result["checks"]):
         return "out of time"
-    if name == "healthy":
+    if name.startswith("healthy"):
         is_clean = result["verdict"] == "PASS" and not flagged(result)
         return "right" if is_clean else "false alarm"
     if named - set(guilty):
@@ -65,7 +65,7 @@ def main():
             victim = dice.choice(lab.nodes)
             guilty, began = FAULTS[name](lab, victim), time.monotonic()
             try:
-                result = json.loads(in_allocation(lab, "accept", "--json", f"--budget={args.budget}"))
+                result = json.loads(in_allocation(lab, "accept", "--json", f"--budget={args.budget}", *lab.flags))
                 scores.append(score(name, guilty, result))
             except (subprocess.TimeoutExpired, ValueError):
                 result = {"checks": []}

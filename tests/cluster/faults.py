@@ -9,8 +9,10 @@ import threading
 from pathlib import Path
 
 from tests.cluster.labs import HERE, Slurm, install
+from tests.support import run
 
-CGROUPS = Path("/sys/fs/cgroup/cpu")
+CGROUPS, DISK_CGROUPS = Path("/sys/fs/cgroup/cpu"), Path("/sys/fs/cgroup/blkio")
+DISK_MEGABYTES = 60
 MEGABITS, CORE_PERCENT, PERIOD_US = 400, 40, 10_000  # What every healthy host has.
 HALF_DUPLEX = f"rate over {MEGABITS // 8 + 2} mbytes/second burst 1 mbytes;"
 LOGIN = "10.77.0.10"
@@ -31,6 +33,8 @@ class FaultLab(Slurm):
         self.state, self.work, self.log = folder / "lab", folder / "work", folder / "log"
         self.nodes = [f"node{number}" for number in range(1, nodes + 1)]
         self._metered, self._over = metered, threading.Event()
+        self.flags, self._disk = [], None
+        """What the acceptance needs to be told, to meet the fault."""
 
     def __enter__(self):
         install("nftables")
@@ -61,6 +65,31 @@ class FaultLab(Slurm):
         super().__exit__()
         for node in self.nodes if self._metered else ():
             self.cgroup(node).rmdir()
+        if self._disk:
+            run("losetup", "--detach", self._disk)
+            for node in self.nodes:
+                (DISK_CGROUPS / self.cgroup(node).name).rmdir()
+
+    def mount_storage(self):
+        """A disk that all hosts share, and that each reaches at a known rate. Returns its folder."""
+        image, folder = self.work.with_name("disk.img"), self.work.with_name("storage")
+        folder.mkdir()
+        run("mkfs.ext4", "-q", image, "2G")
+        self._disk = run("losetup", "--find", "--show", image).stdout.strip()
+        image.unlink()
+        for node in self.nodes:
+            self.on(node, f"mount {self._disk} {folder}")
+            (DISK_CGROUPS / self.cgroup(node).name).mkdir()
+            (DISK_CGROUPS / self.cgroup(node).name / "cgroup.procs").write_text(self._slurmd(node))
+            self.limit_disk(node, DISK_MEGABYTES)
+        self.flags += [f"--storage={folder}", "--storage_size=128M"]
+        return folder
+
+    def limit_disk(self, node, megabytes):
+        device = os.stat(self._disk).st_rdev
+        for way in ("read", "write"):
+            limit = DISK_CGROUPS / self.cgroup(node).name / f"blkio.throttle.{way}_bps_device"
+            limit.write_text(f"{os.major(device)}:{os.minor(device)} {megabytes * 10**6}")
 
     def on(self, host, script):
         self.lab("exec", host, "sh", "-ec", script, cwd="/")
@@ -117,6 +146,19 @@ def fault(plant):
 @fault
 def healthy(lab, victim):
     return []
+
+
+@fault
+def healthy_storage(lab, victim):
+    lab.mount_storage()
+    return []
+
+
+@fault
+def throttled_mount(lab, victim):
+    lab.mount_storage()
+    lab.limit_disk(victim, DISK_MEGABYTES // 3)
+    return [victim]
 
 
 @fault

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """A real Prometheus and a real MLflow server, on loopback."""
 
+import contextlib
 import json
 import sys
 import urllib.parse
@@ -10,9 +11,12 @@ from pathlib import Path
 
 import yaml
 
+from seatrial.acceptance.measurements import Rank
+from seatrial.results.gauges import write_gauges
+from tests.acceptance.fleet import Fleet
 from tests.cluster.labs import install
 from tests.ranks import Job
-from tests.support import FSDP, ROOT, background, free_port, result_of, rows_of, run, wait_for
+from tests.support import FSDP, ROOT, background, free_port, result_of, rows_of, run, serving, wait_for
 
 MONITORING = ROOT / "4.validation_and_observability/2.prometheus-grafana"
 SLOW_LLAMA = (
@@ -39,26 +43,28 @@ def test_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query():
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{ours}"]
-    Path("prometheus.yml").write_text(yaml.safe_dump(config))
+    write_gauges(Fleet(3, 1, wrong_devices={Rank("n0001")}).accept(only=["compute"]), Path("accept.prom"))
     dashboard = json.loads((MONITORING / "dashboard.json").read_text())
     queries = [target["expr"].replace("$run", ".*") for panel in dashboard["panels"] for target in panel["targets"]]
     assert len(queries) >= 10
 
     job = Job(2, *SLOW_LLAMA, f"--metrics_port={ours}")
+    words = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{theirs}")
     try:
-        with background(
-            "prometheus",
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            f"--web.listen-address=127.0.0.1:{theirs}",
-            log="log",
-        ):
+        with contextlib.ExitStack() as stack:
+            # It stands in for node-exporter, which would serve that file as it is.
+            url, _ = stack.enter_context(serving(lambda _request: (200, Path("accept.prom").read_bytes(), {})))
+            config["scrape_configs"][0]["static_configs"][0]["targets"].append(url.removeprefix("http://"))
+            Path("prometheus.yml").write_text(yaml.safe_dump(config))
+            stack.enter_context(background("prometheus", *words, log="log"))
 
             def answer(query):
                 return json.loads(get(f"http://127.0.0.1:{theirs}/api/v1/query", query=query))["data"]["result"]
 
             (straggler,) = job.while_running(lambda: answer('ALERTS{alertname="SeatrialStraggler"}'), "the alert")
             assert straggler["metric"]["rank"] == "1"
+            (failed,) = wait_for(lambda: answer('ALERTS{alertname=~"Seatrial(Host|Cluster)Failed"}'), "its alert")
+            assert failed["metric"]["host"] == "n0001"
             assert [query for query in queries if not answer(query)] == []
         job.signal(15).finish(143)
     finally:

@@ -24,6 +24,9 @@ DATA = Path(__file__).parent / "data"
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 T = TypeVar("T")
+_FORMS = {"versions": 'expected a version such as "550.54"'} | dict.fromkeys(
+    ("waiver", "check", "device_model"), "it must have some text"
+)
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,9 +68,15 @@ def _with_choices_in_any_case(table: dict[str, Any], choices: dict[str, list[str
 def _explain(message: str, path: Path, text: str, kind: type) -> str:
     cause, _, where = message.partition(" - at ")
     keys = re.findall(r"\.(\w+)", where)
+    if entry := re.match(r"`\$\.(\w+)\[(\d+)\]", where):  # Its keys are in the earlier tables of its array too.
+        headings = list(re.finditer(rf"(?m)^[ \t]*\[\[ *{entry[1]} *\]\]", text))[int(entry[2]) :]
+        start = headings[0].start() if headings else 0
+        text = "\n" * text.count("\n", 0, start) + text[start:]
     if field := re.search(r"unknown field `(.*)`", cause):
         known = [name for name, _ in _fields(msgspec.inspect.type_info(kind))]
         return f"{_place(path, text, [*keys, field[1]])}: unknown key {field[1]!r}.{suggestion(field[1], known)}"
+    if "matching regex" in cause:
+        cause = _FORMS.get(keys[0], cause)
     if cause.startswith("Invalid enum value"):
         cause += f". Choose from: {', '.join(_choices(kind)[keys[-1]])}."
     return f"{_place(path, text, keys)}: {keys[-1] + ': ' if keys else ''}{cause}"

@@ -43,7 +43,7 @@ def vendor_test(evidence: Evidence, check: Check, finding: Finding, hosts: list[
     if "site_check" in check.data:
         return _on(on[0], check.data["site_check"]["command"])
     if "folder" in check.data or procedure == "checkpoint":
-        return _on(on[0], *_fio(check.data.get("folder", "."), evidence.header.plan.storage_size or 1 << 30))
+        return _on(on[0], *fio_lines(check.data.get("folder", "."), evidence.header.plan.storage_size or 1 << 30))
     if device is None:
         return ""
     if procedure in _OF_A_DEVICE or check.name.startswith("gpu health") or finding.component is Component.DEVICE:
@@ -93,7 +93,7 @@ def _between(
     return f"{for_each_nic(partners[0], test)}\n{for_each_nic(hosts[0], f'sleep 2; {test} {server}')}"
 
 
-def _fio(folder: str, size: int) -> list[str]:
+def fio_lines(folder: str, size: int) -> list[str]:
     """Not by --directory, since fio takes a colon in a path for a separator."""
     shared = f"--size={max(1, size >> 23)}M --direct=1 --time_based --runtime=10 --group_reporting --unlink=1"
     jobs = (("write", "1M", 8), ("read", "1M", 8), ("randread", "4k", 1))

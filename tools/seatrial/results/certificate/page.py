@@ -17,7 +17,7 @@ from seatrial.results.result import FAIL, PASS, WARN, Check, Result
 from seatrial.results.summary import headline_speeds, standing
 
 # The first page has room for so many lines of the contract's table and of findings. A finding takes three.
-_ROOM, _MOST_LINES_IN_ONE_COLUMN = 33, 16
+_ROOM, _MOST_LINES_IN_ONE_COLUMN = 31, 16
 _MOST_FINDINGS_IN_FULL = 24
 
 Problem = tuple[Check, Finding]
@@ -30,7 +30,8 @@ def certificate(result: Result) -> str:
     summary, problems = result.summary, _problems(result)
     lines = summary.get("contract", {}).get("lines", [])
     height = len(lines) if len(lines) <= _MOST_LINES_IN_ONE_COLUMN else -(-len(lines) // 2)
-    shown = max(2, (_ROOM - height - 3 * ("amendments" in summary) - 2 * bool(summary.get("partial"))) // 3)
+    remarks = ("amendments" in summary, summary.get("partial"), any(row.is_required for row in result.checks))
+    shown = max(2, (_ROOM - height - 2 * sum(map(bool, remarks))) // 3)
     return environment.get_template("page.html.j2").render(
         result=result,
         summary=summary,
