@@ -159,6 +159,7 @@ def test_the_shipped_contract_has_every_line_and_each_is_on_the_first_page():
         ('[[waiver]]\ncheck = "a"\nreason = "b"\nuntil = 2030-01-01\nhosts = ["n[1"]', "", "unbalanced brackets"),
         ('[[check]]\nname = "a"\ncommand = "true"\n' * 2, "", "2 checks have the name 'a'"),
         ('[[check]]\nname = "a"\ncommand = "true"\ntimeout = 900', "", "too short"),
+        ("hosts = 64", "--local", "only this host is checked"),
         ("storage_read = 1", "", "add --storage"),
         ("hosts = 1", "--storage nowhere", "nowhere is not a folder"),
         ("hosts = 1", "--storage_size 1G", "needs that option too"),

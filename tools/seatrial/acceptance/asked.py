@@ -8,7 +8,7 @@ from seatrial.acceptance.checks import PROCEDURES
 from seatrial.acceptance.checks.procedure import Phase
 from seatrial.acceptance.plan import Fleet, Plan, extra_seconds, shortest_budget
 from seatrial.base.errors import UsageError
-from seatrial.launch.placement import Placement
+from seatrial.launch.placement import HERE, Placement
 from seatrial.launch.session import Session
 from seatrial.results.baseline import hosts_with_figures, require_comparable
 from seatrial.results.result import Result
@@ -23,6 +23,8 @@ def require_measurable(contract: Contract, flag: str, plan: Plan, placement: Pla
         "links": "two hosts" if placement.is_one_machine else None,
         "fabric": "two ranks" if placement.world_size == 1 else None,
     }
+    if placement.launcher == HERE and (contract.hosts or 0) > 1:
+        raise UsageError(f"{flag}: only this host is checked here, so leave hosts out")
     for key in contract.stated():
         if (check := TERMS[key].check) not in (SURVEY, *plan.checks):
             way_out = f"add {needed}" if (needed := PROCEDURES[check].needs_flag) else "add that to --only"
