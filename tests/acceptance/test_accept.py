@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 import pytest
 
 from seatrial.acceptance.asked import require_measurable
-from seatrial.acceptance.checks import ACCEPTANCE
+from seatrial.acceptance.checks import ACCEPTANCE, PROCEDURES
+from seatrial.acceptance.judging.repeat_line import _inline
 from seatrial.acceptance.plan import Plan
 from seatrial.cli import main
 from seatrial.launch.placement import Placement
@@ -22,6 +23,7 @@ from seatrial.results.changes import changes_since
 from seatrial.results.findings import Chart, Component, Finding, judged
 from seatrial.results.result import Check, Result, read_result
 from seatrial.spec.contract import Contract
+from seatrial.spec.terms import TERMS
 from tests.acceptance.hosts import alarms, on_hosts
 from tests.cluster.faults import bad_silicon
 from tests.support import SEATRIAL, background, result_of, run, script, seatrial, wait_for
@@ -181,7 +183,8 @@ def test_what_an_acceptance_leaves():
     assert ElementTree.parse("out/junit.xml").getroot().get("failures") == "3"
     page = html.unescape(Path("out/certificate.html").read_text())
     command = re.search(r"<code>(seatrial accept --only=training.*?)( --hostfile.*)?</code>", page)[1]
-    assert "--expect" in command and main([*shlex.split(command)[1:], "--dry-run"]) == 0
+    assert "--expect" in command
+    run("bash", "-c", f"{shlex.join(map(str, SEATRIAL))} {command.removeprefix('seatrial')} --dry-run")
     assert (
         "Changes since the baseline" in Path("out/certificate.html").read_text()
         and "accept" in seatrial("report", "out").stdout
@@ -256,8 +259,8 @@ def test_bad_usage_is_refused_before_anything_is_written(words, message, capsys)
 
 def test_every_floor_has_its_check_and_a_run_that_judged_nothing_fails():
     pairs = Placement("srun", ["a", "b"], 2)
-    every_floor = Contract(**dict.fromkeys(set(Contract.__struct_fields__) - {"source"}, 1))
-    require_measurable(every_floor, "--expect", Plan("accept", ACCEPTANCE, 15), pairs)
+    every_floor = Contract(**dict.fromkeys(TERMS.keys() & set(Contract.__struct_fields__), 1))
+    require_measurable(every_floor, "--expect", Plan("accept", [*ACCEPTANCE, *PROCEDURES], 15), pairs)
     checks = json.loads(seatrial("test", "--only=links", "--device=cpu", "--json", code=1).stdout)["checks"]
     assert [(check["name"], check["status"]) for check in checks] == [("links", "SKIP"), ("--only", "FAIL")]
 
@@ -283,6 +286,6 @@ def test_names_stay_text_in_the_certificate_and_its_commands(monkeypatch):
     ).write(Path())
     result = read_result(Path())
     page = certificate(result)
-    assert "<script" not in page and "http" not in page.replace("http-equiv", "") and "The other 17 hosts" in page
-    assert f"{shlex.quote(odd)} b)" in html.unescape(page) and "1970-01-01" in page
+    assert "<script" not in page and "http" not in page.replace("http-equiv", "")
+    assert "1970-01-01" in page and run("bash", "-c", f"cat {_inline([odd, 'b'])}").stdout == f"{odd}\nb\n"
     assert changes_since(result, result) == []

@@ -24,7 +24,7 @@ def header_of(
 ) -> Header:
     system, placement = session.system, session.placement
     occasion = {
-        "cluster": system.env.get("SLURM_CLUSTER_NAME") or system.scheduler.server(),
+        "cluster": system.scheduler.cluster_name(),
         "job": system.scheduler.job_id,
         "operator": f"{psutil.Process().username()} on {system.machine.hostname}",
         "command": command_text(["seatrial", plan.command, *words]) if plan.command != "preflight" else None,

@@ -82,6 +82,9 @@ class Scheduler:
         """The name of the host that it runs on, which tells a site."""
         return None
 
+    def cluster_name(self) -> str | None:
+        return self.server()
+
     def step_hosts(self) -> list[str]:
         """The hosts of the launch that this process belongs to."""
         return self.hosts

@@ -94,6 +94,9 @@ class Slurm(Scheduler):
         by_slurmd = "SLURMD_NODENAME" in env and cls.job_id_in(env) is None
         return by_slurmd or env.get("SLURM_SCRIPT_CONTEXT") in ("prolog_slurmd", "epilog_slurmd")
 
+    def cluster_name(self) -> str | None:
+        return self.env.get("SLURM_CLUSTER_NAME")
+
     def step_hosts(self) -> list[str]:
         listed = self.env.get("SLURM_STEP_NODELIST")
         return expand_hosts(listed) if listed and self._in_step(self.env) else self.hosts
