@@ -17,8 +17,8 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
     """`silence` is the time since each rank's last pulse.
 
     A pulse has `progress` (collectives entered in each group, and beats), `idle` (seconds since that
-    changed), `busy`, `watched`, `done`, `in_collective`, `step` and, once idle, `stack` and the `unfinished`
-    collective.
+    changed), `busy`, `watched`, `done`, `in_collective`, `step` and, once idle, `stack`, the script's `call` and the
+    `unfinished` collective.
     """
     active = [rank for rank, pulse in enumerate(pulses) if not pulse.get("done")]
     if frozen := [rank for rank in active if silence[rank] > timeout]:
@@ -40,6 +40,8 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
             counts.setdefault(group, []).append(count)
     least = {group: min(values) for group, values in counts.items()}
     most = {group: max(values) for group, values in counts.items()}
+    if mismatch := _mismatch({rank: pulses[rank] for rank in active}, least, most, timeout):
+        return mismatch
     behind = [r for r in active if any(n < most[group] for group, n in pulses[r]["progress"].items())]
     # Whoever is ahead in some group is waiting there, however far behind in another.
     culprits = [r for r in behind if all(n == least[group] for group, n in pulses[r]["progress"].items())] or behind
@@ -55,6 +57,29 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
     return Failure(message + _stack(active[0], pulses), kind=Kind.HANG, step=pulses[active[0]].get("step"))
 
 
+def _mismatch(pulses: dict[int, Pulse], least: dict[str, int], most: dict[str, int], timeout: float) -> Failure | None:
+    """All ranks are in a collective, at different lines, and none is simply behind. No host is at fault for that."""
+    calls: dict[str, list[int]] = {}
+    for rank, pulse in pulses.items():
+        entered = {group: count for group, count in pulse["progress"].items() if group != BEATS}
+        is_behind = any(n < most[group] for group, n in entered.items())
+        if not (pulse["in_collective"] and pulse.get("call")):
+            return None
+        if is_behind and all(n == least[group] for group, n in entered.items()):
+            return None
+        calls.setdefault(pulse["call"], []).append(rank)
+    if len(calls) < 2:
+        return None
+    fewest_first = sorted(calls.items(), key=lambda each: len(each[1]))[:4]
+    where = "; ".join(f"rank{'s' * (len(ranks) > 1)} {some(ranks)} in {call}" for call, ranks in fewest_first)
+    message = (
+        f"the ranks have waited for one another in different calls for {timeout:g} s: {where}. Every rank must make the"
+        " same collective calls in the same order, and the methods of a run are such calls."
+    )
+    odd = fewest_first[0][1][0]
+    return Failure(message + _stack(odd, pulses), kind=Kind.HANG, step=pulses[odd].get("step"))
+
+
 def _stall(ranks: list[int], what: str, pulses: list[Pulse], hosts: Sequence[str]) -> Failure:
     names = some(f"rank {rank} on {hosts[rank]}" for rank in ranks)
     step = max((pulse["step"] for pulse in pulses if pulse.get("step") is not None), default=None)
@@ -62,5 +87,5 @@ def _stall(ranks: list[int], what: str, pulses: list[Pulse], hosts: Sequence[str
     return Failure(message, kind=Kind.HANG, hosts=[hosts[rank] for rank in ranks], step=step)
 
 
-def _stack(rank: int, pulses: list[Pulse]) -> str:
+def _stack(rank: int, pulses: list[Pulse] | dict[int, Pulse]) -> str:
     return f"\nStack of rank {rank}:\n{pulses[rank]['stack']}" if pulses[rank].get("stack") else ""

@@ -15,6 +15,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -26,7 +27,8 @@ from seatrial.distributed.stall import BEATS, Pulse, find_stall
 from seatrial.protocol import Kind, Stepped
 
 _STACK_FRAMES = 8
-_COLLECTIVE_CODE = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/")
+_COLLECTIVE_CODE = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "seatrial/training/stop.py")
+_LIBRARIES = tuple(str(Path(file).parents[1]) + os.sep for file in (__file__, dist.__file__))
 
 
 class Watchdog:
@@ -42,7 +44,6 @@ class Watchdog:
         self._store = store.clone() if len(hosts) > 1 else store
         self._interval = min(max(0.5, len(hosts) / 500), timeout / 4)
         self._beats = self._advances = self._busy = self._watched = 0
-        self._deadline: tuple[float, Failure] | None = None
         self._last_contact = time.monotonic()
         self._heard = [(b"", self._last_contact)] * len(hosts)
         self._stopping = threading.Event()
@@ -84,10 +85,6 @@ class Watchdog:
     def advance(self) -> None:
         """Mark progress that the other ranks need not match."""
         self._advances += 1
-
-    def limit(self, seconds: float, failure: Failure) -> None:
-        """Fail after `seconds`, progress or not, unless another limit replaces this one."""
-        self._deadline = (time.monotonic() + seconds, failure)
 
     def share(self, failure: Failure) -> Failure:
         """Tell all ranks. Returns the job's first failure, which may be another rank's."""
@@ -197,6 +194,7 @@ class Watchdog:
         frame = sys._current_frames().get(threading.main_thread().ident or 0) if idle > self.timeout / 2 else None
         if frame:
             pulse["stack"] = "".join(traceback.format_stack(frame, _STACK_FRAMES)).rstrip()
+            pulse["call"] = _scripts_call(frame)
             pulse["unfinished"] = None if self._busy else _oldest_unfinished(self.backend)
         return pulse | {
             "in_collective": bool(frame and any(part in frame.f_code.co_filename for part in _COLLECTIVE_CODE))
@@ -206,10 +204,7 @@ class Watchdog:
         texts = self._store.multi_get([f"pulse/{rank}" for rank in range(len(self._hosts))])
         self._heard = [old if old[0] == text else (text, now) for old, text in zip(self._heard, texts, strict=True)]
         silence = [now - when for _, when in self._heard]
-        failure = find_stall([json.loads(text) for text in texts], silence, self._hosts, self.timeout)
-        if failure is None and self._deadline and now > self._deadline[0]:
-            failure = self._deadline[1]
-        if failure:
+        if failure := find_stall([json.loads(text) for text in texts], silence, self._hosts, self.timeout):
             self._first(failure)
 
     def _hear_rank_zero(self, now: float) -> bool:
@@ -230,6 +225,13 @@ class Watchdog:
         status.announce(failure, self._rank)
         self.leave_together(5)
         os._exit(failure.exit_code)
+
+
+def _scripts_call(frame: FrameType) -> str | None:
+    """The innermost line that is neither seatrial's nor torch's."""
+    lines = (each for each in reversed(traceback.extract_stack(frame)) if not each.filename.startswith(_LIBRARIES))
+    line = next((each for each in lines if not each.filename.endswith("contextlib.py")), None)
+    return f"`{line.line}` ({Path(line.filename).name}:{line.lineno})" if line else None
 
 
 def _oldest_unfinished(backend: str) -> dict[str, Any] | None:

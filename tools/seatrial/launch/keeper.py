@@ -27,6 +27,7 @@ from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, maste
 from seatrial.cluster.schedulers import without_presets
 from seatrial.cluster.variables import Ranks
 from seatrial.launch.link import Link, connect
+from seatrial.launch.relay import Relay
 from seatrial.protocol import ToKeeper
 
 PASSED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -55,7 +56,7 @@ def main(words: list[str]) -> int:
         env.setdefault("MASTER_PORT", str(start.master_port or master_port(env)))
         if ranks.rank or sys.platform != "linux":  # Only Linux lets the store bind a held port.
             holder.close()
-        code = _run(command, env | ranks.variables(), link, events)
+        code = _run(command, env | ranks.variables(), link, events, relays=ranks.size > 1)
     if link is None:
         return 128 - code if code < 0 else code
     # The supervisor has the code and ends the job in good order. The launcher would only add noise.
@@ -116,10 +117,13 @@ def _post_sentry(rank: int, events: str) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=silent, stderr=silent, preexec_fn=join_group)  # noqa: PLW1509
 
 
-def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes]) -> int:
+def _run(
+    command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes], *, relays: bool
+) -> int:
     try:
         # Inherited descriptors stay open: MPI_Init talks to mpiexec through one.
-        child = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
+        stdout = subprocess.PIPE if relays else None
+        child = subprocess.Popen(command, env=env, stdout=stdout, close_fds=False, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
     except OSError as error:
         failure = UsageError(f"cannot run {command[0]} on {socket.gethostname()}: {error.strerror}")
         if link is None:
@@ -127,6 +131,7 @@ def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, e
         link.send(failure.event())
         return failure.exit_code
     sentry = _post_sentry(child.pid, events.name)
+    relay = Relay(child.stdout) if child.stdout else None
 
     def pass_on(number: int, _frame: object = None) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -163,6 +168,8 @@ def _run(command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, e
     code = child.wait()
     pass_on(signal.SIGKILL)
     sentry.communicate()
+    if relay:
+        relay.finish()
     return code
 
 

@@ -26,7 +26,7 @@ from seatrial.launch.keeper import PASSED_SIGNALS
 from seatrial.launch.options import LaunchOptions
 from seatrial.launch.placement import Placement, place
 from seatrial.launch.process import started
-from seatrial.launch.supervisor import STOP_SIGNALS, Limits, Supervisor, interruption
+from seatrial.launch.supervisor import ENDING_SIGNALS, Limits, Supervisor, interruption
 from seatrial.launch.system import System, detect_system
 from seatrial.protocol import JobContext, Kind, variable
 from seatrial.spec.pins import pins
@@ -88,7 +88,7 @@ class Session:
     @property
     def interruption(self) -> Failure | None:
         """Set once a signal has asked this process to stop."""
-        return next((interruption(number) for number in self._signals if number in STOP_SIGNALS), None)
+        return next((interruption(number) for number in self._signals if number in ENDING_SIGNALS), None)
 
     @property
     def signalled(self) -> Failure | None:

@@ -25,7 +25,8 @@ from seatrial.launch.system import System
 from seatrial.protocol import FromKeeper, Kind
 from seatrial.spec.pins import pins
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+"""These end any job. SIGUSR1 only asks a run to stop, and another program may take it for something else."""
 VANISHED = "vanished: its process, its host or its network is gone"
 _SUSPICIOUS_SILENCE = 4.0
 # After a failure the other ranks get a moment to say what they saw, and rank 0 to write the verdict.
@@ -49,7 +50,7 @@ class Supervisor:
     def __init__(self, system: System, placement: Placement, limits: Limits, signals: list[int]) -> None:
         self._system, self._placement, self._limits, self._signals = system, placement, limits, signals
         # Of the signals that came before this attempt, only a stop still holds.
-        self._signals_passed = next((i for i, number in enumerate(signals) if number in STOP_SIGNALS), len(signals))
+        self._signals_passed = next((i for i, number in enumerate(signals) if number in ENDING_SIGNALS), len(signals))
         self._ranks = {number: RankState(number, host) for number, host in placement.host_by_rank().items()}
         self._links: dict[Link[FromKeeper], RankState] = {}
         self._attempt = Attempt(placement.hosts)
@@ -144,7 +145,7 @@ class Supervisor:
             self._signals_passed += 1
             impatient = number == signal.SIGINT and self._stop is not None
             self._note_stop(number)
-            grace = pins().grace_seconds if number in STOP_SIGNALS else math.inf
+            grace = pins().grace_seconds if number in ENDING_SIGNALS else math.inf
             if self._running:
                 self._signal_ranks(number)
             elif self._links or self._placement.is_local:
@@ -165,7 +166,7 @@ class Supervisor:
         if now > self._grace_ends:
             if any(rank.over for rank in self._ranks.values()):
                 self._kill_at = min(self._kill_at, now)
-            elif self._stop not in STOP_SIGNALS:  # The job took the signal for something else, and went on.
+            elif self._stop not in ENDING_SIGNALS:  # The job took the signal for something else, and went on.
                 self._stop, self._grace_ends = None, math.inf
         waiting = [rank for rank in self._ranks.values() if not rank.over]
         missed = [rank for rank in waiting if not rank.joined and now - self._first_hello > _SUSPICIOUS_SILENCE]
