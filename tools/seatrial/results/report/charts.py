@@ -12,9 +12,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from seatrial.base.console import printable
-from seatrial.results.report.runs import RunView
+from seatrial.results.report.runs import RunView, curves_of
 
-_CURVES = ("loss", "validation_loss", "accuracy", "tokens_per_second", "samples_per_second", "grad_norm")
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -42,7 +41,7 @@ def _axes(x_label: str, y_label: str) -> tuple[Figure, Any]:
 
 
 def _curves(runs: list[RunView]) -> Iterator[tuple[str, Figure]]:
-    for metric in _CURVES:
+    for metric in curves_of(runs):
         if shown := [run for run in runs if run.worth_plotting(metric)]:
             figure, axes = _axes("step", "")
             lines = []
@@ -55,7 +54,7 @@ def _curves(runs: list[RunView]) -> Iterator[tuple[str, Figure]]:
                 axes.legend(lines, [printable(run.name) for run in shown])
             if metric.endswith("per_second"):
                 axes.set_ylim(bottom=0)
-            yield metric.replace("_", " ").capitalize(), figure
+            yield printable(metric).replace("_", " ").capitalize(), figure
 
 
 def _rank_times(run: RunView) -> Iterator[tuple[str, Figure]]:

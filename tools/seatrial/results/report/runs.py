@@ -13,6 +13,12 @@ from seatrial.results.report.digest import Digest
 from seatrial.results.result import Result, read_result
 
 UNFINISHED = "UNFINISHED"
+_OF_EVERY_ROW = (
+    *("step", "epoch", "time", "mfu", "peak_memory_bytes", "ranks"),
+    *(f"{phase}_seconds" for phase in ("step", "data", "compute", "checkpoint")),
+)
+_FIRST = ("loss", "tokens_per_second", "samples_per_second")
+_MOST_CURVES = 24
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,23 @@ class RunView:
         is_doubled = metric == "samples_per_second" and "tokens_per_second" in self.digest.series
         return metric in self.digest.series and not is_doubled
 
+    def own_metrics(self) -> list[str]:
+        """What the script logged, without the spread over the ranks and what every row has."""
+        logged = self.digest.series
+        spread = {f"{name}_{end}" for name in logged for end in ("min", "max")}
+        return [name for name in logged if name not in spread and name not in _OF_EVERY_ROW]
+
     def median(self, metric: str) -> float | None:
         return self.digest.series[metric].median() if metric in self.digest.series else None
 
     def data(self, key: str) -> dict[str, Any] | None:
         return next((check.data for check in self.result.checks if key in check.data), None)
+
+
+def curves_of(runs: list[RunView]) -> list[str]:
+    """The metrics to plot, in order."""
+    names = dict.fromkeys([*_FIRST, *(name for run in runs for name in run.own_metrics())])
+    return [name for name in names if any(run.worth_plotting(name) for run in runs)][:_MOST_CURVES]
 
 
 def read_runs(folders: list[Path]) -> list[RunView]:

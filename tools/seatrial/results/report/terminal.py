@@ -9,7 +9,7 @@ import plotext
 
 from seatrial.base.console import print_table, printable, say
 from seatrial.results.report import tables
-from seatrial.results.report.runs import RunView
+from seatrial.results.report.runs import RunView, curves_of
 from seatrial.results.report.trend import Trend
 
 # Markers tell the runs apart where there is no colour.
@@ -18,9 +18,8 @@ _MOST_SERIES, _MOST_DATES = 12, 5
 
 
 def show_runs(runs: list[RunView]) -> None:
-    for metric in ("loss", "tokens_per_second", "samples_per_second"):
-        if shown := [run for run in runs if run.worth_plotting(metric)]:
-            say(_plot(shown, metric))
+    for metric in curves_of(runs):
+        say(_plot([run for run in runs if run.worth_plotting(metric)], metric))
     titled = [(f"{run.name}: {run.verdict}", tables.checks_table(run)) for run in runs]
     for title, table in (*titled, ("All runs", tables.overview(runs))):
         if table[1:]:
@@ -42,7 +41,7 @@ def _plot(runs: list[RunView], metric: str) -> str:
     plotext.theme("clear")
     plotext.limit_size(False, False)
     plotext.plot_size(min(shutil.get_terminal_size().columns, 110), 16)
-    plotext.title(metric.replace("_", " "))
+    plotext.title(printable(metric).replace("_", " "))
     plotext.xlabel("step")
     for number, run in enumerate(runs):
         style = (
