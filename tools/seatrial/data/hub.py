@@ -55,7 +55,7 @@ def optional_file_of(source: str, name: str) -> Path | None:
         with exclusive(cache_dir() / "hub"):  # One rank downloads, and the others then find it cached.
             cached = hub.try_to_load_from_cache(source, name)
             if cached is None:
-                cached = patiently(source, functools.partial(_download, source, name))
+                cached = _download(source, name)
     return Path(cached) if isinstance(cached, str) else None
 
 
@@ -65,11 +65,17 @@ def _download(source: str, name: str) -> str | None:
         hub.utils.disable_progress_bars()
     try:
         return str(hub.hf_hub_download(source, name))
-    except hub.errors.EntryNotFoundError as error:
+    except Exception as error:  # The library has waited and retried already, and raises many kinds.
         # A mirror's 404 lacks the hub's header, and the library then raises what it does for a lost connection.
-        if _answer_behind(error)[0] != 404:
-            raise
-        return None
+        if isinstance(error, hub.errors.EntryNotFoundError) and _answer_behind(error)[0] == 404:
+            return None
+        raise _unobtainable(source, error) from None
+
+
+def _unobtainable(what: str, error: Exception) -> Failure:
+    text = " ".join(f"{error} {error.__cause__ or ''}".split())
+    answer = f" (it answers {status})" if (status := _answer_behind(error)[0]) else ""
+    return Failure(f"cannot get {what} from the hub{answer}: {text[:300]} {_ADVICE}", kind=Kind.DATA)
 
 
 def require_reachable(what: str) -> None:
@@ -89,7 +95,10 @@ def _answers(endpoint: str) -> bool:
 
 
 def patiently(what: str, fetch: Callable[[], T]) -> T:
-    """Wait out a rate limit for as long as the hub says, and a server's error for a while."""
+    """For the hub's API, whose calls the library does not retry as it does downloads.
+
+    Waits out a rate limit for as long as the hub says, and a server's error for a while.
+    """
     began, pause = time.monotonic(), 1.0
     deadline = began + _PATIENCE_SECONDS
     while True:
@@ -100,8 +109,7 @@ def patiently(what: str, fetch: Callable[[], T]) -> T:
         except Exception as error:  # The hub's libraries raise many kinds, and wrap one in another.
             status, headers = _answer_behind(error)
             if status != 429 and status < 500:
-                text = " ".join(f"{error} {error.__cause__ or ''}".split())
-                raise Failure(f"cannot get {what} from the hub: {text[:300]} {_ADVICE}", kind=Kind.DATA) from None
+                raise _unobtainable(what, error) from None
         announced = _announced_wait(headers)
         wait = (announced or 0) + random.SystemRandom().uniform(pause / 2, pause)  # So that jobs do not ask together.
         if announced:
