@@ -16,7 +16,7 @@ from pathlib import Path
 from seatrial.distributed.device import CPU, cpu_fact, device_name, has_native_bf16
 from seatrial.models import matmul
 from tests.cluster.labs import FASHION
-from tests.support import DDP, FSDP, SEATRIAL, free_port, result_of, rows_of, run, script, seatrial
+from tests.support import FSDP, SEATRIAL, free_port, result_of, rows_of, run, script, seatrial
 
 HERE = Path(__file__).parent
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
@@ -84,12 +84,14 @@ def ddp():
     Path("FashionMNIST/raw").mkdir(parents=True, exist_ok=True)
     for path in source.glob("*.gz"):
         Path("FashionMNIST/raw", path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-    flags = ("--dataset=fashion-mnist", "--data_dir=.", "--total_epochs=2", "--save_every=2")
-    flags += ("--checkpoint_path={output_dir}/s.pt",)
-    folder, stock = ours("ddp", *flags), printed(*TORCHRUN, HERE / "stock_ddp.py", ".")["samples_per_second"]
-    yield "DDP samples/s", rows_of(folder)[-1]["samples_per_second"], stock
-    if matmul._PREFERS_ONEDNN:
-        yield "DDP samples/s, without oneDNN", rows_of(as_on_other_cpus(DDP, *flags))[-1]["samples_per_second"], stock
+    flags = ("--dataset=fashion-mnist", "--data_dir=.", "--total_epochs=4")
+    flags += ("--checkpoint_path={output_dir}/s.pt", f"--output_dir={tempfile.mkdtemp(dir='.')}")
+    speeds = []
+    # From outside, as a user would time it: three whole epochs, with all that comes between them.
+    for line in ((*SEATRIAL, "run", "ddp", *ON_TWO, *flags), (*TORCHRUN, HERE / "stock_ddp.py", ".")):
+        first, last = times_of(line, "[RANK 0] Epoch 0", "[RANK 0] Epoch 3")
+        speeds.append(3 * 60_000 / (last - first))
+    yield "DDP samples/s", *speeds
 
 
 def against_transformers(what, *model, bf16):

@@ -2,9 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """The usual DDP recipe: a torchvision data set, a DataLoader, default DDP and default Adam."""
 
-import json
 import sys
-import time
 
 import torch
 import torch.distributed as dist
@@ -20,15 +18,12 @@ layers = [nn.Flatten(), nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 
-for epoch in range(2):
+for epoch in range(4):
     sampler.set_epoch(epoch)
-    began = time.perf_counter()
     for batch, targets in DataLoader(images, batch_size=32, sampler=sampler):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(batch), targets).backward()
         optimizer.step()
-    seconds = time.perf_counter() - began
+    print(f"[RANK {dist.get_rank()}] Epoch {epoch}", flush=True)
 
-if dist.get_rank() == 0:
-    print(json.dumps({"samples_per_second": len(images) / seconds}))
 dist.destroy_process_group()

@@ -20,14 +20,15 @@ from seatrial.data.text import open_batches
 from seatrial.data.token_file import Draw
 from seatrial.data.tokenizer import Tokenizer
 from seatrial.distributed.device import CPU
-from seatrial.distributed.layout import Layout
 from seatrial.kit import llama
 from seatrial.models import build, pretrained
 from seatrial.models.export import write_model
 from seatrial.models.library import shape as library
-from seatrial.models.plan import plan_ahead
+from seatrial.models.outlook import plan_ahead
 from tests.cases.test_flags import parser_of
 from tests.support import FSDP, PIPELINE, rows_of
+
+SCRIPT = runpy.run_path(str(FSDP))
 
 
 def resolved(case, line):
@@ -57,7 +58,7 @@ def losses(case, line):
     """Of the first steps, with the case's own model, data and optimizer."""
     args, shape = resolved(case, line)
     model = started(args, shape)
-    updater = llama.Updater(model, args)
+    (optimizer,) = SCRIPT["make_optimizers"](model, args).values()
     torch.manual_seed(0 if getattr(args, "same_seed", None) else 1)  # As on rank 1.
     draw = Draw(args.max_context_width, args.global_batch_size or args.train_batch_size, 0, 1, args.seed)
     batches, found = open_batches(args, Tokenizer(args.tokenizer), draw), []
@@ -65,7 +66,12 @@ def losses(case, line):
         batch = batches.next()
         loss = model(batch[:, :-1], batch[:, 1:])
         loss.backward()
-        found.append(updater.step(step, loss.detach()).loss.item())
+        seatrial.distributed.clip_grad_norm_(model, args.grad_clip)
+        for group in optimizer.param_groups:
+            group["lr"] = SCRIPT["learning_rate"](llama.Schedule.of(args), step)
+        optimizer.step()
+        optimizer.zero_grad()
+        found.append(loss.item())
     return [*found, sum(each.double().abs().sum().item() for each in model.parameters())]
 
 
@@ -75,8 +81,7 @@ def plan(case, line):
 
 def modules(case, line):
     args, shape = resolved(case, line)
-    plan_ahead(args, shape)
-    model = build.sharded_model(shape, Layout(), fp8=args.fp8, compile_blocks=args.compile)
+    model = SCRIPT["sharded_model"](plan_ahead(args, shape), CPU)
     return [(type(each).__name__, "forward" in vars(each)) for each in model.modules()]
 
 

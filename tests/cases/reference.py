@@ -11,7 +11,7 @@ import torch
 
 from seatrial.data.text import open_batches
 from seatrial.data.token_file import Draw
-from seatrial.data.tokenizer import Tokenizer
+from seatrial.data.tokenizer import PROMPT_BIT, Tokenizer
 from seatrial.distributed.device import CPU
 from seatrial.models import matmul
 from seatrial.models.build import plain_model
@@ -19,20 +19,17 @@ from tests.support import result_of, rows_of
 
 RECORD_GRADIENTS = """
 import os, torch
-from seatrial.training import optimizer
+from seatrial import distributed
+from seatrial.distributed import runtime
 from seatrial.models import parity
-make = optimizer.Updater.__init__
-def remember(self, model, *rest, **options):
-    self.model = model
+clip = distributed.clip_grad_norm_
+def record(model, *rest, **options):
+    # Each of a pipeline's schedules has a model of its own, and counts from 1.
+    model.recorded = getattr(model, "recorded", 0) + 1 if "uncounted" in options else runtime.watchdog().step
     torch.save(model.shape, f"shape-{os.environ['RANK']}.pt")
-    make(self, model, *rest, **options)
-def recording(update):
-    def record(self, step, value):
-        torch.save(parity.gradients_of(self.model), f"gradients-{step}-{os.environ['RANK']}.pt")
-        return update(self, step, value)
-    return record
-optimizer.Updater.__init__ = remember
-optimizer.Updater.update, optimizer.Updater.step = map(recording, (optimizer.Updater.update, optimizer.Updater.step))
+    torch.save(parity.gradients_of(model), f"gradients-{model.recorded}-{os.environ['RANK']}.pt")
+    return clip(model, *rest, **options)
+distributed.clip_grad_norm_ = record
 """
 
 
@@ -67,7 +64,8 @@ def assert_equal_to_plain(folder, steps, device=CPU):
     assert len(rows) == steps
     for step, row in enumerate(rows, 1):
         batch = batches.next().to(device)
-        loss = torch.nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        targets = torch.where(batch < PROMPT_BIT, batch, -100)[:, 1:]
+        loss = torch.nn.functional.cross_entropy(model(batch[:, :-1] % PROMPT_BIT).flatten(0, 1), targets.flatten())
         if router_logits:
             loss = loss + args.router_aux_loss_coef * balancing_loss(router_logits, args.num_experts_per_tok)
             router_logits.clear()

@@ -70,11 +70,11 @@ def test_a_gradient_that_is_not_finite_names_its_step_and_is_never_saved():
 import os, torch
 from seatrial.models.llama.model import Llama
 predict, calls = Llama.predict, []
-def spoilt(self, hidden, targets):
+def spoilt(self, hidden, *rest):
     calls.append(1)
     if len(calls) == 3 and os.environ["RANK"] == "0":
         hidden.register_hook(lambda gradient: gradient * torch.inf)
-    return predict(self, hidden, targets)
+    return predict(self, hidden, *rest)
 Llama.predict = spoilt
 """
     flags = (*SMALL.split(), "--train_batch_size=4", "--logging_freq=50", "--checkpoint_freq=2")

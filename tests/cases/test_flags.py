@@ -135,6 +135,8 @@ ROWS = {
     "--checkpoint_keep": of_the_script("1", "--checkpoint_freq=2"),
     "--checkpoint_dir": of_the_script("saved", "--checkpoint_freq=4"),
     "--resume_from_checkpoint": of_the_script("HOME/run-0/out/checkpoints", "--max_steps=5 --lr_decay_iters=4"),
+    "--keep_best": of_the_script(None, "--validation_freq=2"),
+    "--assistant_only_loss": of_the_script(None, "--dataset=HOME/pairs.jsonl"),
     "--export_to": of_the_script("model"),
     "--schedule": of_the_script("1f1b"),
     "--microbatches": of_the_script("3"),
@@ -197,6 +199,7 @@ def test_every_flag_changes_the_run_or_is_refused():
     script("tiny.toml", PRESET.replace("HOME", home))
     script("wide.toml", PRESET.replace("HOME", home).replace("hidden_width = 16", "hidden_width = 32"))
     script("a.txt", " ".join(str(number**2) for number in range(500)))
+    script("pairs.jsonl", "\n".join(json.dumps({"prompt": str(n), "completion": f" {n**2}"}) for n in range(500)))
     script("b.txt", " ".join(str(number**3) for number in range(500)))
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, **{str(n): n + 1 for n in range(10)}}, "</s>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Split("", "isolated")

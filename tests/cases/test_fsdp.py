@@ -107,7 +107,7 @@ def test_nan_stops_all_ranks_before_the_update():
     output = fsdp(2, "out", *TWELVE, *flags, env=host_per_rank, before=NAME_HOSTS).finish(1)
     check = result_of("out")["by_name"]["nonfinite"]
     assert "at step 5 on rank 1" in check["detail"] and check["hosts"] == ["wren1"] and checkpoints("out") == [2, 4]
-    assert output.count("Batch 4 Loss") == 2 and len(rows_of("out")) == 1  # One line from each host.
+    assert output.count("Batch 4 Loss") == 1 and len(rows_of("out")) == 1
 
 
 def test_a_full_disk_on_one_rank_ends_all_and_keeps_the_earlier_checkpoint():

@@ -25,7 +25,7 @@ def home(clone, venv):
 def calm_losses(slurm_lab, clone, venv):
     slurm_lab.restore()
     job = slurm_lab.submit("1.venv-train.sbatch", *DRILL, cwd=clone / "3.test_cases/pytorch/FSDP/slurm").finish()
-    assert result_of(job.folder)["topology"]["hosts"] == ["node1", "node2"] and job.output.count("Batch 24 Loss") == 2
+    assert result_of(job.folder)["topology"]["hosts"] == ["node1", "node2"] and job.output.count("Batch 24 Loss") == 1
     return losses_of(job.folder)
 
 

@@ -11,7 +11,7 @@ from seatrial.data.corpus import file_pieces
 from seatrial.data.reading import Reading
 from seatrial.data.text import open_batches
 from seatrial.data.token_file import Draw
-from seatrial.data.tokenizer import Tokenizer
+from seatrial.data.tokenizer import PROMPT_BIT, Tokenizer
 from tests.ranks import Job
 from tests.training.sources import TEMPLATE, gemma, hub, json_lines, spelt
 
@@ -117,3 +117,35 @@ def test_a_hubs_chats_are_streamed_through_the_template():
 def test_a_chat_that_cannot_be_trained_as_given_is_refused_with_its_line(row, template, message):
     with pytest.raises(UsageError, match=message):
         words_of(json_lines("chats.jsonl", CHAT, row), template)
+
+
+def learnt(tokenizer, *rows):
+    """The text of the tokens that are learnt. All tokens must be those that the rows give without the flag."""
+    plain, marked = (
+        tokenizer.encode(piece for row in rows for piece in (reading.document(row, "a row"), None))
+        for reading in (Reading(tokenizer), Reading(tokenizer, answers_only=True))
+    )
+    assert (marked % PROMPT_BIT).tolist() == plain.tolist()
+    answers = marked[marked < PROMPT_BIT].tolist()
+    return " ".join(map(tokenizer._model.id_to_token, answers)) if tokenizer.file else bytes(answers).decode()
+
+
+def test_only_completions_and_the_assistants_turns_are_learnt():
+    assert learnt(Tokenizer("bytes"), {"Prompt": "Größe?", "completion": " groß"}) == " groß\0"
+    template = (
+        "{% for turn in messages %}<turn> {{ turn.role }} {{ turn.content }} {{ eos_token }} {% endfor %}"
+        "{% if add_generation_prompt %}<turn> assistant {% endif %}"
+    )
+    words = Tokenizer(gemma(chat_template=template))
+    turns = [{"role": ("user", "assistant")[number % 2], "content": f"w{number + 1}"} for number in range(4)]
+    assert learnt(words, {"messages": turns}) == "w2 <eos> w4 <eos>"
+    assert learnt(words, {"prompt": turns[:3], "completion": turns[3:]}, {"prompt": "w1", "completion": " w2"}) == (
+        "w4 <eos> w2 <eos>"
+    )
+    for row, cause in (
+        ({"text": "w1"}, "needs"),
+        ({"messages": turns[:1]}, "no answer"),
+        ({"prompt": "w1", "completion": turns}, "both be strings"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            learnt(words, row)

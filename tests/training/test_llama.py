@@ -10,7 +10,7 @@ from seatrial.models import loss as chunked
 from seatrial.models import matmul
 from seatrial.models.build import empty_model
 from seatrial.spec.preset import find_preset, preset_files
-from seatrial.training.optimizer import DECAY_STYLES, Schedule
+from seatrial.training.schedule import DECAY_STYLES, Schedule
 from tests.ranks import Job
 from tests.support import FSDP, losses_of, run
 

@@ -3,6 +3,7 @@
 """From flags to a shape and a plan, with nothing allocated."""
 
 import json
+import re
 
 import msgspec
 import pytest
@@ -17,9 +18,9 @@ from seatrial.distributed.recompute import recompute
 from seatrial.kit import llama
 from seatrial.models.build import plain_model
 from seatrial.models.families import family_of
-from seatrial.models.plan import plan_ahead
+from seatrial.models.outlook import fit_remark, plan_ahead
 from seatrial.spec.preset import find_preset, preset_files
-from seatrial.training.optimizer import Schedule
+from seatrial.training.schedule import Schedule
 from tests.support import script
 
 # Every flag that AWS's lines for Mixtral and Mathstral have, and the ones that its case takes besides.
@@ -158,3 +159,13 @@ def test_a_shapes_identity_has_what_it_computes_and_a_presets_experts_reach_tran
         other = resolved(f"{line} {flag}")[1].identity
         assert other.keys() == plain.keys() and other != plain
     assert resolved(f"{line} --initializer_range=0.5")[1].identity == plain
+
+
+def test_a_plan_says_whether_it_fits_and_on_how_many_ranks_it_would():
+    def remark(line):
+        return fit_remark(*resolved(f"--model=llama3_1_70b {line}"))
+
+    assert remark("--world_size=8").startswith("It does not fit in the 80")
+    ranks = int(re.search(r"on (\d+) such ranks", remark("--world_size=8"))[1])
+    assert remark(f"--world_size={ranks}").startswith("It fits") and "would fit" in remark(f"--world_size={ranks // 2}")
+    assert "More ranks alone would not help" in remark("--world_size=8 --device_memory=8")

@@ -4,6 +4,7 @@
 """Train an MLP on MNIST with DistributedDataParallel, and end in a verdict."""
 
 import argparse
+import copy
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,14 @@ WIDTHS = {"debug": 512, "small": 1024, "medium": 2048, "large": 4096, "xl": 8192
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int, linear: type[nn.Linear] = nn.Linear) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.linear_relu_stack = nn.Sequential(
-            linear(images.PIXELS, width), nn.ReLU(), linear(width, width), nn.ReLU(), linear(width, images.CLASSES)
+            nn.Linear(images.PIXELS, width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.ReLU(),
+            nn.Linear(width, images.CLASSES),
         )
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -30,25 +35,28 @@ class MLP(nn.Module):
 
 def train(run: seatrial.Run, args: argparse.Namespace) -> None:
     # The model
-    model = MLP(WIDTHS[args.model], kit.Linear).to(run.device)
+    model = MLP(WIDTHS[args.model]).to(run.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     flops_per_sample = 6 * sum(parameter.numel() for parameter in model.parameters())
 
-    # The data, and the snapshot if there is one
-    epochs = images.Epochs(run, args, model, optimizer)
+    # The data. What is tracked goes into its snapshot file, and is loaded from there now if the file exists.
+    epochs = images.Epochs(run, args)
+    run.track(model=model, optimizer=optimizer)
+    batches = run.batches(epochs)
     ddp_model = seatrial.distributed.wrap_model_for_ddp(model)
 
     # The steps
     run.history.measure_mfu(torch.float32)
-    steps = run.steps(until=epochs.are_over, world_sizes=range(1, run.world.size + 1))
-    for _, (pixels, labels) in zip(steps, epochs.batches(), strict=False):
+    for _ in run.steps(until=epochs.are_over, world_sizes=range(1, run.world.size + 1)):
+        pixels, labels = next(batches)
         optimizer.zero_grad()
         loss = run.faults.tamper(F.cross_entropy(ddp_model(pixels), labels))
+        run.expect_finite("the loss", loss)  # It is read when the epoch is logged.
         loss.backward()
         optimizer.step()
         if epoch := epochs.record(loss):
             kit.say(
-                f"[RANK {run.world.rank}] Epoch {epoch.number} | Batchsize: {args.batch_size} | "
+                f"[RANK {run.world.rank}] Epoch {epoch.number} | Batchsize: {epochs.batch_size} | "
                 f"Steps: {epoch.steps} | Loss: {epoch.loss:.3f}"
             )
             run.history.count(samples=epoch.samples, flops=flops_per_sample * epoch.samples)
@@ -62,9 +70,8 @@ def train(run: seatrial.Run, args: argparse.Namespace) -> None:
     run.check(kit.replicas_agree(model))
     run.check(epochs.reaches_floor(accuracy))
     run.summarise(loss=epochs.last_loss, accuracy=accuracy)
-    if args.use_mlflow and run.world.rank == 0:  # With torch's own layers, so that it loads without seatrial.
-        run.model = MLP(WIDTHS[args.model])
-        run.model.load_state_dict(model.state_dict())
+    if args.use_mlflow and run.world.rank == 0:  # On the CPU, so that it loads anywhere.
+        run.model = copy.deepcopy(model).cpu()
 
 
 @kit.entry_point

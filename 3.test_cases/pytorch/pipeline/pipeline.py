@@ -10,7 +10,7 @@ import time
 import torch
 
 import seatrial
-from seatrial import kit
+from seatrial import distributed, kit
 from seatrial.kit import llama, pipeline
 
 DEFAULT_STEPS = 6
@@ -27,9 +27,13 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape, layer
         # The model and the data, which are the same for each schedule
         with run.history.timing("evaluation"):
             stages = pipeline.Pipeline(sizes.shape, turn.schedule, sizes.microbatches, args.seed)
-            updater = llama.Updater(stages.model, args, uncounted=stages.duplicates)
             text = llama.Text(run, args, sizes.global_batch, ranks_per_replica=run.world.size)
-        turns.begin(stages.model, updater.optimizer, text)
+        matrices = [each for each in stages.model.parameters() if each.dim() >= 2]
+        gains = [each for each in stages.model.parameters() if each.dim() < 2]
+        optimizer = torch.optim.AdamW([{"params": matrices}, {"params": gains}], fused=True)
+        turns.begin(stages.model, optimizer, text)
+        for group, decay in zip(optimizer.param_groups, (args.weight_decay, 0.0), strict=True):
+            group.update(betas=(args.beta1, args.beta2), weight_decay=decay)  # The flags outrank a checkpoint.
 
         # The steps, of which the first is compared with the unsplit model
         seconds, losses = [], []
@@ -38,13 +42,21 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape, layer
             began = time.perf_counter()
             own_loss = stages.accumulate(batch, args.train_batch_size)
             run.faults.tamper_with_gradient(stages.model)
-            loss, grad_norm = updater.measure(step, own_loss)
+            # Only the last stage has the loss. A stage's own gradients tell where a NaN began.
+            loss = distributed.gather(0.0 if own_loss is None else own_loss.item())[-1]
+            gradients = [each.grad for each in stages.model.parameters() if each.grad is not None]
+            run.expect_finite("the gradient", torch.nn.utils.get_total_norm(gradients))
             seconds.append(time.perf_counter() - began)
             losses.append(loss)
             if step == turn.first_step:
                 with run.history.timing("evaluation"):
                     run.check(pipeline.compare_with_unsplit(run, args, turn.schedule, stages, batch, loss))
-            lr = updater.update(step - turn.first_step + 1, grad_norm)
+            grad_norm = distributed.clip_grad_norm_(stages.model, args.grad_clip, uncounted=stages.duplicates)
+            lr = llama.Schedule.of(args).at(step - turn.first_step + 1)
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
 
             labels = {"grad_norm": grad_norm, "lr": lr, "schedule": turn.schedule}
             llama.log_step(run, sizes.shape, batch, loss, labels, shared_by=run.world.size)

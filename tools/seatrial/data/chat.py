@@ -5,12 +5,13 @@
 import functools
 import hashlib
 import json
+import os
 from typing import Any
 
 from seatrial.base.errors import UsageError, import_extra
 from seatrial.base.text import read_settings
 from seatrial.data.marks import token_text
-from seatrial.data.tokenizer import Templated, Tokenizer
+from seatrial.data.tokenizer import Spans, Templated, Tokenizer
 from seatrial.data.turns import Turn
 
 
@@ -40,10 +41,25 @@ class ChatTemplate:
             self._whole.add(roles)
         return Templated(text)
 
-    def apply(self, turns: list[Turn], tools: Any, place: str) -> str:
+    def answers_in(self, text: str, turns: list[Turn], first: int, tools: Any, place: str) -> Spans:
+        """Each of the assistant's turns from number `first` on, from the template's prompt for it to its end."""
+        spans = []
+        for number in (number for number in range(max(1, first), len(turns)) if turns[number]["role"] == "assistant"):
+            prompt = self.apply(turns[:number], tools, place, prompts=True)
+            so_far = self.apply(turns[: number + 1], tools, place)
+            if not text.startswith(so_far):
+                raise UsageError(
+                    f"{place}: the chat template of {self._tokenizer.name} rewrites earlier turns as a chat goes on, so"
+                    " --assistant_only_loss cannot find the answers. Give each answer a row, as a prompt and a"
+                    " completion."
+                )
+            spans.append((len(os.path.commonprefix([prompt, so_far])), len(so_far)))  # noqa: RUF071 - no paths
+        return spans
+
+    def apply(self, turns: list[Turn], tools: Any, place: str, *, prompts: bool = False) -> str:
         tokenizer = self._loaded
         try:
-            return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False))
+            return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, add_generation_prompt=prompts))
         except Exception as error:  # A template is a program, and raises what it likes.
             raise UsageError(f"{place}: the chat template of {self._tokenizer.name} refuses it: {error}") from None
 

@@ -34,9 +34,13 @@ def builtin_pieces() -> Pieces:
             yield from (path.read_text(encoding="utf-8", errors="replace"), None)
 
 
+def has_rows(path: Path) -> bool:
+    return kind_of(path) in (*JSON_LINES, ".parquet")
+
+
 def file_pieces(files: list[Path], document: Document = text_of) -> Pieces:
     for path in files:
-        if kind_of(path) in (*JSON_LINES, ".parquet"):
+        if has_rows(path):
             for row, place in (_parquet if kind_of(path) == ".parquet" else _json_lines)(path):
                 yield from (document(row, place), None)
         else:

@@ -25,8 +25,9 @@ class Prepared:
         self._name, self._config, self._reading = name, config, reading
         tokenizer = reading.tokenizer
         # Bytes have no marks to get wrong, so every release has read a hub's text into the same ones.
-        self._path = cache_path(reading.key if tokenizer.file else "bytes", "hub", name, config)
-        is_as_it_was = tokenizer.file is None or isinstance(reading, FirstReading)
+        is_bytes = tokenizer.file is None and not reading.answers_only
+        self._path = cache_path("bytes" if is_bytes else reading.key, "hub", name, config)
+        is_as_it_was = is_bytes or isinstance(reading, FirstReading)
         self._bare = bare_cache_path(tokenizer, "hub", name, config) if is_as_it_was else None
 
     def find(self) -> TokenFile | None:

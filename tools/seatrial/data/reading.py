@@ -4,7 +4,8 @@
 
 from pathlib import Path
 
-from seatrial.data import folder, rows
+from seatrial.base.errors import UsageError
+from seatrial.data import corpus, folder, rows
 from seatrial.data.chat import ChatTemplate
 from seatrial.data.tokenizer import Tokenizer
 
@@ -13,16 +14,21 @@ class Reading:
     version = 2
     """Saved with each position. Raise it, and keep the old way, whenever the same source would give other tokens."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, answers_only: bool = False) -> None:
+        self.answers_only = answers_only
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer)
 
     @property
     def key(self) -> tuple[object, ...]:
         """All that the tokens depend on, but for the source."""
-        return self.version, self.tokenizer.fingerprint, self.tokenizer.marks, self.template.fingerprint
+        key = self.version, self.tokenizer.fingerprint, self.tokenizer.marks, self.template.fingerprint
+        return (*key, "answers only") if self.answers_only else key
 
     def files(self, name: str, config: str | None) -> list[Path]:
-        return folder.corpus_files(str(folder.part_named(name, config) or name))
+        files = folder.corpus_files(str(folder.part_named(name, config) or name))
+        if self.answers_only and (plain := [each for each in files if not corpus.has_rows(each)]):
+            raise UsageError(f"--assistant_only_loss needs chats or completions, and {plain[0]} is plain text")
+        return files
 
     def document(self, row: rows.Row, place: str) -> str:
-        return rows.document(row, self.template, place)
+        return rows.document(row, self.template, place, answers_only=self.answers_only)

@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""A row of a table as one document: its text, or its chat."""
+"""A row of a table as one document: its text, its chat, or its prompt and completion."""
 
 import json
 from collections.abc import Iterable
@@ -9,30 +9,51 @@ from typing import Any
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
 from seatrial.data.chat import ChatTemplate
+from seatrial.data.tokenizer import Exchange, Spans
 from seatrial.data.turns import read_turns
 
 Row = dict[str, Any]
 _CHATS = ("messages", "conversations", "conversation")
+_PAIR = ("prompt", "completion")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def columns_to_read(names: list[str], place: str) -> list[str]:
-    if not any(_plain(name) in _CHATS for name in names):
+    plain = set(map(_plain, names))
+    if not (plain & set(_CHATS) or plain >= set(_PAIR)):
         return [text_column(names, place)]
-    return [name for name in names if _plain(name) in ("text", "tools", "system", *_CHATS, *_MEDIA)]
+    return [name for name in names if _plain(name) in ("text", "tools", "system", *_PAIR, *_CHATS, *_MEDIA)]
 
 
-def document(row: Row, template: ChatTemplate, place: str) -> str:
+def document(row: Row, template: ChatTemplate, place: str, *, answers_only: bool = False) -> str:
     fields = {_plain(name): value for name, value in row.items()}
     chats, text = [fields[name] for name in _CHATS if fields.get(name)], fields.get("text")
-    if "text" not in fields:  # Then an empty chat is a bad chat.
+    is_pair = not chats and all(fields.get(name) is not None for name in _PAIR)
+    if "text" not in fields and not is_pair:  # Then an empty chat is a bad chat.
         chats += [fields[name] for name in _CHATS if name in fields]
-    if not chats or (isinstance(text, str) and text.strip()):
+    if answers_only and not (chats or is_pair):
+        raise UsageError(f'{place}: --assistant_only_loss needs "messages", or "prompt" and "completion"')
+    if not (chats or is_pair) or (isinstance(text, str) and text.strip() and not answers_only):
         return text_of(row, place)
     if media := next((name for name in _MEDIA if fields.get(name)), None):
         raise UsageError(f'{place}: this chat has "{media}", and only text can be trained on')
-    turns = read_turns(_unquoted(chats[0]), fields.get("system"), place)
-    return template.render(turns, _unquoted(fields.get("tools")) or None, place)
+
+    prompt, completion = (fields.get(name) for name in _PAIR) if is_pair else ([], _unquoted(chats[0]))
+    if isinstance(prompt, str) and isinstance(completion, str):
+        found = Exchange(prompt + completion)
+        answers: Spans = [(len(prompt), len(found))] if completion else []
+    else:
+        if is_pair and not (isinstance(prompt, list) and isinstance(completion, list)):
+            raise UsageError(f'{place}: "prompt" and "completion" must both be strings, or both be lists of messages')
+        turns = read_turns([*prompt, *completion] if is_pair else completion, fields.get("system"), place)  # type: ignore[misc]
+        tools = _unquoted(fields.get("tools")) or None
+        found = template.render(turns, tools, place)
+        first = len(turns) - len(completion) if is_pair else 0  # type: ignore[arg-type]
+        answers = template.answers_in(found, turns, first, tools, place) if answers_only else []
+    if answers_only and not answers:
+        raise UsageError(f"{place}: it has no answer, so --assistant_only_loss would learn nothing from it")
+    found.answers = answers if answers_only else None
+    return found
 
 
 def text_of(row: Row, place: str) -> str:
@@ -47,7 +68,10 @@ def text_column(names: Iterable[str], place: str) -> str:
     """The column called text, in any letter case."""
     found = "text" if "text" in names else next((name for name in names if _plain(name) == "text"), None)
     if found is None:
-        raise UsageError(f'{place}: expected a "text" field, found {some(names) or "none"}. Chats go in "messages".')
+        raise UsageError(
+            f'{place}: expected a "text" field, found {some(names) or "none"}. Chats go in "messages", and pairs in'
+            ' "prompt" and "completion".'
+        )
     return found
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from seatrial.base.console import say
-from seatrial.base.errors import Failure
+from seatrial.base.errors import Failure, UsageError
 from seatrial.base.files import exclusive
 from seatrial.base.identity import require_same
 from seatrial.data import corpus, hub
@@ -34,9 +34,14 @@ def is_on_the_hub(name: str) -> bool:
     return not (name.lower() == "builtin" or hub.is_local(name))
 
 
-def reading_for(tokenizer: Tokenizer, saved: Sequence[Position]) -> Reading:
+def reading_for(args: argparse.Namespace, tokenizer: Tokenizer, saved: Sequence[Position]) -> Reading:
     is_first = saved and saved[0].get("version", FirstReading.version) == FirstReading.version
-    return FirstReading(tokenizer.name) if is_first else Reading(tokenizer)
+    answers_only = getattr(args, "assistant_only_loss", False)
+    if answers_only and args.dataset.lower() == "builtin":
+        raise UsageError("--assistant_only_loss needs a --dataset of chats or completions")
+    if answers_only and is_first:
+        raise UsageError("this run was saved without --assistant_only_loss. Leave it out, or start in another folder.")
+    return FirstReading(tokenizer.name) if is_first else Reading(tokenizer, answers_only=answers_only)
 
 
 def open_batches(
@@ -50,7 +55,11 @@ def open_batches(
 
     `identify` is told what the data is as soon as that is known, and may refuse it.
     """
-    name, config, reading = args.dataset, getattr(args, "dataset_config_name", None), reading_for(tokenizer, saved)
+    name, config, reading = (
+        args.dataset,
+        getattr(args, "dataset_config_name", None),
+        reading_for(args, tokenizer, saved),
+    )
     if saved and "stream" in saved[0]:
         require_same({"the stream": saved[0]["stream"]}, {"the stream": name})
     if is_on_the_hub(name):
@@ -62,7 +71,7 @@ def open_batches(
 
 
 def prepare(args: argparse.Namespace, global_batch: int) -> None:
-    reading = Reading(Tokenizer(args.tokenizer))
+    reading = reading_for(args, Tokenizer(args.tokenizer), [])
     reading.tokenizer.require_fit(args.vocab_size)
     if is_on_the_hub(args.dataset):
         tokens = Prepared(args.dataset, args.dataset_config_name, reading).fetch(tokens_needed(args, global_batch))

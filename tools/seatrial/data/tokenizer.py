@@ -25,7 +25,19 @@ _PART_CHARACTERS, _GROUP_CHARACTERS = 1 << 16, 1 << 20
 _SEAM_CHARACTERS = 256
 
 
-class Templated(str):
+PROMPT_BIT = 1 << 31
+"""Added to a token that is read, but not learnt."""
+Spans = Sequence[tuple[int, int]]
+
+
+class Exchange(str):
+    """A prompt with its completion, or a chat. It is always a whole document."""
+
+    answers: Spans | None = None
+    """If only these stretches of characters are to be learnt."""
+
+
+class Templated(Exchange):
     """A chat as its template wrote it. Whether it has a begin mark is the template's choice."""
 
 
@@ -37,6 +49,7 @@ class Part(NamedTuple):
     after: Sequence[int]
     repeated: int = 0
     """The first so many tokens are the previous part's last."""
+    answers: Spans | None = None
 
 
 def has_tokenizer(source: str) -> bool:
@@ -126,16 +139,18 @@ class Tokenizer:
         """However a document comes in pieces, its parts give the tokens that it would give whole."""
         text, repeated, before, is_first = "", 0, self.marks.begin, True
         opening, closing = self._spelling(self.marks.begin), self._spelling([self.end])
+        answers: Spans | None = None
         for piece in pieces:
             if piece is None:
                 is_closed = closing and text.rstrip().endswith(closing)
-                yield Part(before, text, () if is_closed else (self.end,), repeated)
+                yield Part(before, text, () if is_closed else (self.end,), repeated, answers)
                 text, repeated, before, is_first = "", 0, self.marks.begin, True
                 continue
             if is_first and (isinstance(piece, Templated) or piece.startswith(opening)):
                 before = ()
             text, start, is_first = text + piece, 0, False
-            while len(text) - start > 2 * _PART_CHARACTERS:
+            answers = piece.answers if isinstance(piece, Exchange) else None
+            while answers is None and len(text) - start > 2 * _PART_CHARACTERS:
                 lead, cut, count = self._seam(text, start + _PART_CHARACTERS)
                 yield Part(before, text[start:cut], (), repeated)
                 start, repeated, before = lead, count, ()
@@ -164,6 +179,8 @@ class Tokenizer:
         return "".join(self._model.id_to_token(mark) or "" for mark in marks) if self.file else ""
 
     def _tokens(self, parts: list[Part]) -> Tokens:
+        if any(part.answers is not None for part in parts):
+            return np.concatenate(list(map(self._with_prompts_marked, parts)))
         if self.file is None:
             data = b"".join(part.text.encode(errors="replace") + bytes(part.after) for part in parts)
             return np.frombuffer(data, np.uint8).astype(np.uint32)
@@ -171,6 +188,21 @@ class Tokenizer:
         for part, numbers in zip(parts, self._numbers([part.text for part in parts]), strict=True):
             tokens += (*part.before, *numbers[part.repeated :], *part.after)
         return np.array(tokens, np.uint32)
+
+    def _with_prompts_marked(self, part: Part) -> Tokens:
+        """The tokens are those of the whole text. One that reaches into an answer is learnt."""
+        tokens = self._tokens([part._replace(answers=None)])
+        if part.answers is None:
+            return tokens
+        if self.file is None:
+            widths = [len(character.encode(errors="replace")) for character in part.text]
+            ends = np.repeat(np.arange(1, len(widths) + 1), widths)
+        else:
+            encoded = self._model.encode(part.text.encode(errors="replace").decode(), add_special_tokens=False)
+            ends = np.array([end for _, end in encoded.offsets])
+        ends = np.concatenate([[0] * len(part.before), ends, [len(part.text)] * len(part.after)])
+        is_answer = np.any([(start < ends) & (ends <= end) for start, end in part.answers], axis=0)
+        return np.where(is_answer, tokens, tokens | np.uint32(PROMPT_BIT))
 
     def _numbers(self, texts: list[str]) -> list[list[int]]:
         texts = [text.encode(errors="replace").decode() for text in texts]

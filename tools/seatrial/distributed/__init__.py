@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Devices, process groups and the ways to spread a model over them."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from seatrial.distributed.ddp import wrap_model_for_ddp
@@ -9,11 +10,14 @@ from seatrial.distributed.runtime import World, gather, get_torch_device_type, s
 
 if TYPE_CHECKING:
     from seatrial.distributed.fsdp import wrap_model_for_fsdp
+    from seatrial.distributed.reductions import clip_grad_norm_, mean
 
 __all__ = [
     "World",
+    "clip_grad_norm_",
     "gather",
     "get_torch_device_type",
+    "mean",
     "setup_torch",
     "world",
     "wrap_model_for_ddp",
@@ -23,8 +27,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # FSDP takes about a second to import, which a DDP job need not pay.
-    if name == "wrap_model_for_fsdp":
-        from seatrial.distributed.fsdp import wrap_model_for_fsdp
-
-        return wrap_model_for_fsdp
+    if module := {"wrap_model_for_fsdp": "fsdp", "clip_grad_norm_": "reductions", "mean": "reductions"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,13 +2,11 @@
 # SPDX-License-Identifier: MIT-0
 """FSDP2, with hybrid sharding and tensor parallelism, on any device."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
@@ -22,6 +20,8 @@ from seatrial.distributed.runtime import setup_torch, world
 from seatrial.spec.preset import Recompute
 
 Model = TypeVar("Model", bound=nn.Module)
+Units = dict[nn.Module, dict[str, Any]]
+"""The modules that FSDP gathers one at a time, inner ones first, each with its own options for `fully_shard`."""
 
 
 def wrap_model_for_fsdp(
@@ -31,7 +31,7 @@ def wrap_model_for_fsdp(
     shard_size: int | None = None,
     tp: int = 1,
     tp_plan: dict[str, ParallelStyle] | None = None,
-    blocks: Iterable[nn.Module] | None = None,
+    blocks: Iterable[nn.Module] | Units | None = None,
     bf16: bool = False,
     activation_checkpointing: Recompute = False,
     cpu_offload: bool = False,
@@ -39,35 +39,32 @@ def wrap_model_for_fsdp(
 ) -> Model:
     """Shard `model` in place. It may be on the meta device; make its optimizer afterwards.
 
-    `blocks` are gathered one at a time; by default, the members of its outermost module lists.
+    `blocks` are gathered one at a time; by default, the members of its outermost module lists. In a dict, each has
+    options of its own for `fully_shard`.
     `tp_plan` is a plan for torch's `parallelize_module`. Each `tp` neighbouring ranks must get the same data.
     """
     setup_torch()
     here = world()
     layout = choose_layout(here.size, here.local_size, strategy=sharding_strategy, shard_size=shard_size, tp=tp)
-    if tp > 1 and not tp_plan:
-        raise UsageError(f"tp={tp} needs a tp_plan that says how each layer is split")
     mesh = dense_mesh(layout)
-    if tp > 1:
+    if tp > 1 and tp_plan:
         parallelize_module(model, mesh["tp"], tp_plan)
-    shard = sharder(mesh, bf16=bf16, cpu_offload=cpu_offload)
-    for block in list(listed_modules(model) if blocks is None else blocks):
+    elif tp > 1 and not any(isinstance(each, DTensor) for each in model.parameters()):
+        raise UsageError(f"tp={tp} needs a tp_plan that says how each layer is split")
+    options: dict[str, Any] = {
+        "mesh": mesh["replicas", "shards"] if layout.replicas > 1 else mesh["shards"],
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy(),
+        "offload_policy": CPUOffloadPolicy() if cpu_offload and here.device != CPU else OffloadPolicy(),
+    }
+    blocks = listed_modules(model) if blocks is None else blocks
+    units: Units = blocks if isinstance(blocks, dict) else {block: {} for block in blocks}
+    for block, own_options in units.items():
         recompute(block, activation_checkpointing)
         if compile_blocks:
             block.forward = torch.compile(block.forward)
-        shard(block)
-    shard(model)
+        fully_shard(block, **options | own_options)
+    fully_shard(model, **options)
     return model
-
-
-def sharder(mesh: DeviceMesh, *, bf16: bool, cpu_offload: bool) -> Callable[..., Any]:
-    """`fully_shard` over the replicas and shards of `mesh`."""
-    return functools.partial(
-        fully_shard,
-        mesh=mesh["replicas", "shards"] if mesh.shape[0] > 1 else mesh["shards"],
-        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy(),
-        offload_policy=CPUOffloadPolicy() if cpu_offload and world().device != CPU else OffloadPolicy(),
-    )
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

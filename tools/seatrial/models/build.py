@@ -3,26 +3,28 @@
 """From a shape to a model of any family: whole in one process, or sharded."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import itertools
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Shard
 
 from seatrial.distributed.device import CPU
-from seatrial.distributed.fsdp import local_part, sharder
+from seatrial.distributed.fsdp import Units, local_part, wrap_model_for_fsdp
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.meshes import dense_mesh, expert_mesh
 from seatrial.distributed.recompute import recompute
 from seatrial.distributed.runtime import world
 from seatrial.models.families import family_of
-from seatrial.models.family import Model, Parts
+from seatrial.models.family import Model
 from seatrial.models.float8 import Float8, multiply_in_float8
 from seatrial.spec.preset import Recompute, Shape
 
 
 def empty_model(shape: Shape) -> Model:
+    """On the meta device, where it takes no memory. Sharded there, it is never whole on any rank."""
     with torch.device("meta"):
         return family_of(shape).build(shape)
 
@@ -38,47 +40,65 @@ def plain_model(shape: Shape, seed: int, device: torch.device) -> Model:
     return model
 
 
-def sharded_model(
-    shape: Shape,
+def sharded_model(shape: Shape, layout: Layout, *, bf16: bool = False) -> Model:
+    """For the checks: the FSDP case's steps, with the public `wrap_model_for_fsdp`. Its weights are not set yet."""
+    model = empty_model(shape)
+    parallelise(model, layout, dense_mesh(layout))
+    units = fsdp_units(model, layout)
+    wrap_model_for_fsdp(
+        model, sharding_strategy="hybrid", shard_size=layout.shards, tp=layout.tp, blocks=units, bf16=bf16
+    )
+    return materialise(model)
+
+
+def parallelise(
+    model: Model,
     layout: Layout,
+    mesh: DeviceMesh,
     *,
-    bf16: bool = False,
     fp8: Float8 = False,
     activation_checkpointing: Recompute = False,
-    cpu_offload: bool = False,
     compile_blocks: bool = False,
-) -> Model:
-    """Built on the meta device and sharded there, so no rank ever holds it whole. Its weights are not set yet."""
-    family, model = family_of(shape), empty_model(shape)
+) -> None:
+    """All that comes before FSDP. `mesh` has a dimension named "tp"."""
+    family = family_of(model.shape)
     parts = family.parts(model)
     if fp8:
         multiply_in_float8(parts.blocks, fp8)
     for flag, split in family.splits.items():
         if getattr(layout, flag) > 1:
-            split.apply(model, layout)
+            split.apply(model, layout, mesh)
     for module in parts.recomputed_selectively if activation_checkpointing == "selective" else parts.blocks:
         recompute(module, activation_checkpointing)
     for module in parts.compiled if compile_blocks else ():
         module.forward = torch.compile(module.forward)
-    _shard(model, parts, layout, functools.partial(sharder, bf16=bf16, cpu_offload=cpu_offload))
-    return _allocate(model, CPU if cpu_offload else world().device, world().device)
 
 
-def _shard(model: Model, parts: Parts, layout: Layout, over: Callable[..., Callable[..., Any]]) -> None:
-    shard = over(dense_mesh(layout))
-    if parts.embedding:  # Its gradient does not depend on its weight.
-        shard(parts.embedding).set_unshard_in_backward(False)
-    cut = functools.partial(_even_cut, shards=layout.shards // layout.ep)
-    apart = parts.experts if layout.ep > 1 else {}
-    for experts in apart.values():
-        over(expert_mesh(layout))(experts, shard_placement_fn=cut)
-    blocks = [shard(block, shard_placement_fn=cut if parts.experts else None) for block in parts.blocks]
+def fsdp_units(model: Model, layout: Layout) -> Units:
+    """The embedding, any experts that have a mesh of their own, the blocks and the head."""
+    parts = family_of(model.shape).parts(model)
+    units: Units = {parts.embedding: {}} if parts.embedding else {}
+    cut = {"shard_placement_fn": functools.partial(_even_cut, shards=layout.shards // layout.ep)}
+    if layout.ep > 1:
+        mesh = expert_mesh(layout)
+        mesh = mesh["replicas", "shards"] if layout.replicas > 1 else mesh["shards"]
+        units |= {experts: cut | {"mesh": mesh} for experts in parts.experts.values()}
+    units |= {block: cut if parts.experts else {} for block in parts.blocks}
     # On its own, the head is gathered while the last block computes, and reduced during the backward pass.
-    head = shard(parts.head, reshard_after_forward=False) if parts.head else None
-    shard(model)
+    return units | ({parts.head: {"reshard_after_forward": False}} if parts.head else {})
+
+
+def materialise(model: Model, *, cpu_offload: bool = False) -> Model:
+    """After `fully_shard`: give this rank's shards memory, and tell FSDP what to gather when."""
+    parts = family_of(model.shape).parts(model)
+    if isinstance(parts.embedding, FSDPModule):  # Its gradient does not depend on its weight.
+        parts.embedding.set_unshard_in_backward(False)
     # FSDP gathers ahead only while the host runs ahead of the device, and routing makes the host wait.
-    for block, following in zip(blocks, [*blocks[1:], head], strict=True) if parts.experts else ():
-        block.set_modules_to_forward_prefetch([each for each in (apart.get(block), following) if each])
+    for block, following in itertools.pairwise([*parts.blocks, parts.head]) if parts.experts else ():
+        if isinstance(block, FSDPModule):
+            ahead = (parts.experts[block], following)
+            block.set_modules_to_forward_prefetch([each for each in ahead if isinstance(each, FSDPModule)])
+    return _allocate(model, CPU if cpu_offload else world().device, world().device)
 
 
 def _even_cut(parameter: nn.Parameter, shards: int) -> Shard:
@@ -88,7 +108,8 @@ def _even_cut(parameter: nn.Parameter, shards: int) -> Shard:
 
 
 def _allocate(model: Model, home: torch.device, device: torch.device) -> Model:
-    model.to_empty(device=home)
+    if any(each.is_meta for each in model.parameters()):  # A model of the user's own has its values already.
+        model.to_empty(device=home)
     for module in model.modules():  # FSDP brings offloaded parameters to the device, and no buffers.
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))

@@ -6,9 +6,10 @@ from seatrial.models.family import Family
 from seatrial.models.library.family import LIBRARY
 from seatrial.models.llama.family import LLAMA
 from seatrial.models.mixtral.family import MIXTRAL
+from seatrial.models.own import OWN
 from seatrial.spec.preset import Shape
 
-FAMILIES = (LLAMA, MIXTRAL, LIBRARY)
+FAMILIES = (LLAMA, MIXTRAL, LIBRARY, OWN)
 
 
 def family_of(shape: Shape) -> Family:

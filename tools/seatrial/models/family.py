@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from seatrial.base.errors import UsageError
 from seatrial.distributed.layout import Layout
@@ -21,7 +22,10 @@ TOKENIZER_KEY = "seatrial_tokenizer"
 
 
 class Model(nn.Module):
-    """`model(tokens)` gives the logits, and `model(tokens, targets)` the mean loss."""
+    """`model(tokens)` gives the logits, and `model(tokens, targets)` the mean loss.
+
+    A target of `IGNORED` adds nothing to the loss. `share` is the part of all ranks' targets that are not ignored.
+    """
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -46,7 +50,7 @@ class Parts:
 class Split:
     """One kind of parallelism, applied from outside."""
 
-    apply: Callable[[Any, Layout], None]
+    apply: Callable[[Any, Layout, DeviceMesh], None]
     sizes: Callable[[Shape, int, Layout], dict[str, int]]
     """From the context and the degrees that were asked for: the sizes that its degree must divide, by name."""
 

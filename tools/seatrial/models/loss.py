@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from seatrial.models.matmul import product, weight_gradient
 
+IGNORED = -100
 _LOGITS_ON_CPU, _LOGITS_ON_ACCELERATOR = 1 << 23, 1 << 28
 _ROW_MULTIPLE = 128
 _NUMBERS_IN_CACHE = 1 << 18
@@ -24,16 +26,35 @@ def chunk_rows(vocabulary: int, on_cpu: bool) -> int:
     return max(1, fitting // _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
+def logits_of(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """All of them on each rank, also where `weight` is split by vocabulary over a mesh."""
+    if not isinstance(weight, DTensor):
+        return F.linear(hidden, weight)
+    own = F.linear(_for_own_words(hidden, weight), weight.to_local())
+    return DTensor.from_local(own, weight.device_mesh, [Shard(own.dim() - 1)], run_check=False).full_tensor()
+
+
+def whole_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """As below, for a model that gives all its logits."""
+    total = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    return total / targets.numel()
+
+
+def _for_own_words(hidden: torch.Tensor, weight: DTensor) -> torch.Tensor:
+    if not isinstance(hidden, DTensor):
+        hidden = DTensor.from_local(hidden, weight.device_mesh, [Replicate()], run_check=False)
+    # Each rank's words contribute a part of the gradient.
+    return hidden.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+
+
 def chunked_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """`cross_entropy(linear(hidden, weight), targets)`. `weight` may be split by vocabulary over a mesh."""
+    """`cross_entropy(linear(hidden, weight), targets)`. `weight` may be split by vocabulary over a mesh.
+
+    An ignored target counts as a loss of zero, so that the mean of several ranks' means is that of all their tokens.
+    """
     group = None
     if isinstance(weight, DTensor):
-        mesh, group = weight.device_mesh, weight.device_mesh.get_group()
-        spread = (
-            hidden if isinstance(hidden, DTensor) else DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
-        )
-        # Each rank's words contribute a part of the gradient.
-        hidden = spread.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        hidden, group = _for_own_words(hidden, weight), weight.device_mesh.get_group()
         weight = weight.to_local()
     loss: torch.Tensor = _Loss.apply(hidden.flatten(0, -2), weight, targets.flatten(), group, torch.is_grad_enabled())
     return loss
@@ -77,6 +98,7 @@ class _Loss(torch.autograd.Function):
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, group: Any, learning: bool
     ) -> torch.Tensor:
         words, count = len(weight), len(hidden)
+        counts = targets[:, None] != IGNORED
         targets = targets[:, None] - (dist.get_rank(group) * words if group else 0)
         is_ours = (targets >= 0) & (targets < words)
         targets = targets.clamp(0, words - 1)
@@ -90,10 +112,10 @@ class _Loss(torch.autograd.Function):
             log_sums = _turn_into_errors(scores, targets[chunk], is_ours[chunk], group)
             if group:
                 dist.all_reduce(right, group=group)
-            total += (log_sums - right).sum()
+            total += ((log_sums - right) * counts[chunk]).sum()
             if learning:  # The division by the count is left to the narrow matrices.
-                of_hidden[chunk] = product(scores, weight).div_(count)
-                of_weight = _add(of_weight, weight_gradient(scores, hidden[chunk] / count))
+                of_hidden[chunk] = product(scores, weight).div_(count).mul_(counts[chunk])
+                of_weight = _add(of_weight, weight_gradient(scores, (hidden[chunk] / count).mul_(counts[chunk])))
             del scores  # Or two chunks would be alive at once.
         ctx.gradients = of_hidden, of_weight
         return total / count

@@ -3,22 +3,20 @@
 """What an FSDP run will need, worked out before anything is allocated."""
 
 import argparse
-import os
 from dataclasses import dataclass, replace
 
 import torch
 
 from seatrial.base.console import size_text
 from seatrial.base.errors import UsageError
-from seatrial.cluster.ranks import detect_ranks
 from seatrial.distributed import device as devices
 from seatrial.distributed.layout import Layout, choose_layout, divisors, split_batch
 from seatrial.models.families import family_of
+from seatrial.models.float8 import Float8
 from seatrial.models.loss import chunk_rows
 from seatrial.spec.preset import Recompute, Shape
 
-_PLANNED_RANKS_PER_HOST, _PLANNED_GIB = 8, 80
-_USABLE_SHARE = 0.8  # The rest is for the runtime, the collectives' buffers, fragments, and the estimate's error.
+USABLE_SHARE = 0.8  # The rest is for the runtime, the collectives' buffers, fragments, and the estimate's error.
 _RECOMPUTED: dict[Recompute, str] = {False: "nothing", "selective": "all but products and attention", True: "all"}
 
 
@@ -34,6 +32,8 @@ class Plan:
     offloads_weights: bool
     offloads_activations: bool
     saves: bool
+    fp8: Float8
+    compile: bool
 
     @property
     def memory(self) -> dict[str, float]:
@@ -61,6 +61,11 @@ class Plan:
     def total(self) -> float:
         return sum(self.memory.values())
 
+    @property
+    def least(self) -> float:
+        """Activations are the roughest part of the estimate, so only half of them count here."""
+        return self.memory["weights and optimizer"] + self.memory["gathered weights"] + self.memory["activations"] / 2
+
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size_text(size)}" for name, size in self.memory.items())
         return (
@@ -73,16 +78,14 @@ class Plan:
     def fitted(self, room: float, *, may_recompute_less: bool) -> "Plan":
         """For a device of `room` bytes. Neither the recomputation nor the micro-batch changes what is computed."""
         lighter = (replace(self, recompute=how) for how in _RECOMPUTED if may_recompute_less)
-        plan = next((each for each in lighter if each.total <= _USABLE_SHARE * room), self)
+        plan = next((each for each in lighter if each.total <= USABLE_SHARE * room), self)
         if plan.total <= room or self.on_cpu:
             return plan
         smaller = (replace(plan, micro_batch=size) for size in reversed(divisors(plan.micro_batch)))
-        return next((each for each in smaller if each.total <= _USABLE_SHARE * room), replace(plan, micro_batch=1))
+        return next((each for each in smaller if each.total <= USABLE_SHARE * room), replace(plan, micro_batch=1))
 
     def require_fit(self, device: torch.device, ranks_on_host: int) -> None:
-        # Activations are the roughest part of the estimate, so only half of them count here.
-        least = self.memory["weights and optimizer"] + self.memory["gathered weights"] + self.memory["activations"] / 2
-        room = devices.memory_for_rank(device, ranks_on_host)
+        least, room = self.least, devices.memory_for_rank(device, ranks_on_host)
         if least > room:
             raise UsageError(
                 f"this run needs at least {size_text(least)} on each rank, which has {size_text(room)}. Use more ranks,"
@@ -109,6 +112,8 @@ def make_plan(
         offloads_weights=bool(args.cpu_offload) and not on_cpu,
         offloads_activations=bool(args.offload_activations) and not on_cpu,
         saves=bool(args.checkpoint_freq),
+        fp8=args.fp8,
+        compile=not on_cpu if args.compile == "auto" else bool(args.compile),
     )
 
 
@@ -134,22 +139,6 @@ def _layout(args: argparse.Namespace, shape: Shape, size: int, ranks_per_host: i
         ep=args.ep,
         **sizes,
     )
-
-
-def plan_ahead(args: argparse.Namespace, shape: Shape) -> Plan:
-    """For `--plan`. A cluster that is not there has 8 accelerators of 80 GiB a host, unless the flags say otherwise."""
-    ranks = detect_ranks(os.environ)
-    if args.world_size:
-        size, on_a_host = args.world_size, min(args.world_size, _PLANNED_RANKS_PER_HOST)
-        on_cpu, room = args.device == devices.CPU.type, float(_PLANNED_GIB << 30)
-        native = not on_cpu
-    else:
-        device, _ = devices.choose_device(args.device, ranks, os.environ)
-        size, on_a_host = ranks.size, ranks.local_size
-        on_cpu, room = device == devices.CPU, devices.memory_for_rank(device, on_a_host)
-        native = devices.has_native_bf16(device)
-    plan = make_plan(args, shape, size, on_a_host, on_cpu=on_cpu, bf16=native if args.bf16 is None else args.bf16)
-    return fit_to_flags(plan, args, room)
 
 
 def fit_to_flags(plan: Plan, args: argparse.Namespace, room: float) -> Plan:

@@ -32,7 +32,7 @@ class Batches(Generic[Batch]):
             )
         self.epoch = 0
         """That of the latest batch, from 0."""
-        self._loader: Any = loader
+        self.loader: Any = loader
         self._history = history
         self._iterator: Iterator[Batch] | None = None
         self._taken = 0
@@ -59,14 +59,14 @@ class Batches(Generic[Batch]):
     def samples(self) -> list[int | None]:
         """A collective: how many the ranks' data sets have, where they tell."""
         try:
-            own = len(getattr(self._loader, "dataset", self._loader))
+            own = len(getattr(self.loader, "dataset", self.loader))
         except (TypeError, NotImplementedError):
             own = None
         return list(dict.fromkeys(gather(own)))
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "samples": self._taken * self._samples_a_step(), "began": self._epoch_began}
-        return place | ({"loader": self._loader.state_dict()} if hasattr(self._loader, "state_dict") else {})
+        return place | ({"loader": self.loader.state_dict()} if hasattr(self.loader, "state_dict") else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._taken, self._iterator = state["epoch"], state["samples"] // self._samples_a_step(), None
@@ -75,15 +75,15 @@ class Batches(Generic[Batch]):
         now = random_state()
         with watched_reading():
             if "loader" in state:
-                self._loader.load_state_dict(state["loader"])
+                self.loader.load_state_dict(state["loader"])
                 self._iterator, self._is_resumed = self._open_epoch(), True
             else:
                 self._replay(state["began"])
         set_random_state(now)
 
     def _replay(self, began: dict[str, Any]) -> None:
-        if self.epoch and getattr(self._loader, "persistent_workers", False):
-            iter(self._loader)  # Starting the workers draws a seed, which only the first epoch did.
+        if self.epoch and getattr(self.loader, "persistent_workers", False):
+            iter(self.loader)  # Starting the workers draws a seed, which only the first epoch did.
         set_random_state(began["random"])
         for generator, state in zip(self._generators(), began["generators"], strict=False):
             generator.set_state(state)
@@ -98,7 +98,7 @@ class Batches(Generic[Batch]):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
         self._epoch_began = {"random": random_state(), "generators": [each.get_state() for each in self._generators()]}
-        iterator: Iterator[Batch] = iter(self._loader)
+        iterator: Iterator[Batch] = iter(self.loader)
         return iterator
 
     def _close_epoch(self) -> None:
@@ -109,9 +109,9 @@ class Batches(Generic[Batch]):
     def _parts(self) -> list[Any]:
         """Whatever may decide the order of the samples."""
         batch_sampler, sampler, dataset = (
-            getattr(self._loader, name, None) for name in ("batch_sampler", "sampler", "dataset")
+            getattr(self.loader, name, None) for name in ("batch_sampler", "sampler", "dataset")
         )
-        return [self._loader, batch_sampler, getattr(batch_sampler, "sampler", None), sampler, dataset]
+        return [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None), sampler, dataset]
 
     def _generators(self) -> list[torch.Generator]:
         generators = (getattr(part, "generator", None) for part in self._parts())

@@ -57,7 +57,8 @@ class Publisher:
             dist.barrier(self.group)  # The room is free again before anyone writes the verdict.
             raise
         # Only now that its successor is whole does an older checkpoint go. Broken ones keep no place.
-        older = [path for step, path in files.steps_in(self.folder).items() if step < about["step"]] * self.tends_folder
+        listed = files.steps_in(self.folder) if self.tends_folder else {}
+        older = [path for step, path in listed.items() if step < about["step"] and step not in about["kept"].values()]
         sound = [path for path in older if not self.is_shared or (path / METADATA_FILE).exists()]
         self._remove(sound[: max(0, len(sound) - self.keep + 1)])
 

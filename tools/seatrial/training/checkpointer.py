@@ -55,6 +55,8 @@ class Checkpointer:
         """The checkpoint that was last saved or loaded."""
         self.line: str | None = None
         """What the run was told to start from. Its checkpoints record it."""
+        self.kept: dict[str, int] = {}
+        """Steps that are not rotated away, by name. Each checkpoint records them."""
         self.parts: list[str] = []
         """The models and optimizers in the checkpoint that was loaded."""
         self.defects: list[str] = []
@@ -96,7 +98,7 @@ class Checkpointer:
             self._take_folder()
         self._verified.clear()
         about = {"format": files.FORMAT, "step": step, "identity": self._identity.facts, "ranks": self._world.size}
-        about |= {"line": self.line, "extra": readable}
+        about |= {"line": self.line, "extra": readable, "kept": dict(self.kept)}
         self._pending = self._thread.submit(self._publish, self._copy_of_state(), packed, about)
         self.last = files.path_for(self.folder, step)
 
@@ -129,6 +131,7 @@ class Checkpointer:
             extra = saved.load(self._weights, self._group)
         _continued.add(self.folder.resolve())
         self.last, self.line = path, self.line or state.get("line")
+        self.kept = state.get("kept", {})
         self._verified.clear()
         self._pools.clear()
         if self.tends_folder:

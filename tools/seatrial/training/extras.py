@@ -103,3 +103,12 @@ def _without_subclasses(value: Any) -> Any:
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         return (list if isinstance(value, list) else tuple)(map(_without_subclasses, value))
     return value.value if isinstance(value, enum.Enum) and isinstance(value, str | int) else value
+
+
+def require_trackable(name: str, thing: Any) -> None:
+    if not all(callable(getattr(thing, method, None)) for method in ("state_dict", "load_state_dict")):
+        raise UsageError(
+            f"run.track: {name} is a {type(thing).__name__}, which lacks state_dict or load_state_dict."
+            " Wrap it in an object that has both. A DataLoader goes to run.batches."
+        )
+    pack(thing.state_dict(), f"run.track: {name}")

@@ -1,34 +1,35 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""A run from joining the job to its verdict: its watchers, and every way in which it can end."""
+"""A run from joining the job to its verdict: its set-up, its watchers and its checks."""
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from seatrial import protocol
 from seatrial.base import status
-from seatrial.base.console import flush, say, tell
+from seatrial.base.console import say, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import redact, redact_all
 from seatrial.cluster.schedulers import detect_scheduler, restarts
 from seatrial.distributed import runtime
-from seatrial.distributed.failures import as_failure, failure_of_exit, first_failure
+from seatrial.distributed.failures import failure_of_exit
 from seatrial.distributed.faults import Injector
 from seatrial.protocol import Kind
 from seatrial.results import folder as folders
 from seatrial.results.result import FAIL, INTERRUPTED, PASS, WARN, Check, Result
+from seatrial.training.ending import Ending
 from seatrial.training.history import History
 from seatrial.training.observers import Observers, require_observer_packages
 from seatrial.training.options import RunOptions
@@ -55,14 +56,12 @@ class Lifecycle:
         self.restarts = restarts(os.environ)
         self.earlier_result: Result | None = None
         """What the folder's last start ended in."""
-        self.has_begun = False
         self.before_training: list[Callable[[], None]] = []
         """What changes the disk, and so must wait until the flags can no longer be refused."""
         self._options = options
         self._rank = runtime.own_rank()
         self._folder = RunFolder(options, self._rank)
-        self._observers: Observers | None = None
-        self._ending = threading.Lock()
+        self._ending = Ending(self.result, self.provenance.config, self._folder, self._rank, lambda: self.model)
         self._profiling = contextlib.ExitStack()
         self._until_the_verdict = contextlib.ExitStack()
         self._has_stepped = self._has_own_shards = False
@@ -71,7 +70,7 @@ class Lifecycle:
         try:
             self._join()
         except Exception as error:
-            self._fail(error)
+            self._ending.fail(error)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -83,12 +82,22 @@ class Lifecycle:
                 raise error
             self._finish()
         except (Exception, KeyboardInterrupt) as cause:
-            self._fail(cause)
+            self._ending.fail(cause)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._ending.has_begun
 
     @property
     def restarted(self) -> bool:
         """Whether this start carries on an earlier one, for whichever reason."""
         return bool(self.restarts or (self.earlier_result and self.earlier_result.verdict == INTERRUPTED))
+
+    @functools.cached_property
+    def speaks(self) -> bool:
+        """Whether this rank is the first in its log. Each pod has its own, and HyperPod's hang detector reads each."""
+        has_own_log = detect_scheduler(os.environ, self.world.host).log_per_host
+        return self._rank == 0 or (self.world.local_rank == 0 and has_own_log)
 
     @property
     def output_dir(self) -> Path:
@@ -105,8 +114,8 @@ class Lifecycle:
             if self._rank == 0:
                 status.report(protocol.CanResumeAt(world_sizes))
                 self._start_observers(resumed=after_step > 0 or self.restarted)
-                self._begin_in_folder(starts={"count": self.records.starts + 1})
-            self.has_begun = True
+                self._ending.begin_in_folder(starts={"count": self.records.starts + 1})
+            self._ending.has_begun = True
             self.records.leave_notes(self.provenance.config, has_own_shards=self._has_own_shards)
             for action in self.before_training:
                 action()
@@ -177,7 +186,7 @@ class Lifecycle:
         fault = options.fault()
         runtime.setup_torch(options.device, options.timeout)
         self.world, self._watchdog = runtime.world(), runtime.watchdog()
-        self._watchdog.on_failure = self._end_with
+        self._watchdog.on_failure = self._ending.end_with
         self._until_the_verdict.enter_context(sheltered_workers())
         # The script may have called setup_torch itself, with other settings.
         self._watchdog.timeout = options.timeout or self._watchdog.timeout
@@ -206,16 +215,9 @@ class Lifecycle:
 
     def _start_observers(self, *, resumed: bool) -> None:
         hosts, vitals = list(self.world.hosts), self.history.vitals
-        self._observers = Observers(self._options, self.result.config, self.output_dir, hosts, vitals, resumed=resumed)
-        self.history.listeners.append(self._observers.record)
-
-    def _begin_in_folder(self, **entries: Any) -> None:
-        """Until now, a usage error leaves the folder as it was."""
-        if not self.has_begun:
-            self.has_begun, result = True, self.result
-            folders.set_result_aside(self.output_dir)
-            about = {name: getattr(result, name) for name in ("case", "versions", "topology", "started")}
-            folders.update_description(self.output_dir, config=self.provenance.config, **about, **entries)
+        observers = Observers(self._options, self.result.config, self.output_dir, hosts, vitals, resumed=resumed)
+        self._ending.observers = observers
+        self.history.listeners.append(observers.record)
 
     def _finish(self) -> None:
         together = dist.is_initialized()  # A script may end by destroying its group.
@@ -230,11 +232,11 @@ class Lifecycle:
             self.result.summary |= self.history.summary()
             self._say_speed()
             if self._rank == 0:
-                self._conclude(None)
+                self._ending.conclude(None)
             verdict = runtime.from_rank_zero(self.result.verdict) if together else self.result.verdict
             if together:
                 self.records.note_the_end(self.result)
-        self._ending.acquire()
+        self._ending.lock.acquire()
         self._watchdog.on_failure = self._watchdog.end_job
         self._watchdog.forget_beats()
         self._folder.release()
@@ -243,8 +245,8 @@ class Lifecycle:
             failed = [check for check in self.result.checks if check.status == FAIL]
             message = "; ".join(f"{check.name}: {check.detail}" for check in failed)
             status.report(Failure(message, kind=Kind.VERDICT, hosts=self.result.suspects()).event())
-        elif self._rank and self.world.local_rank == 0 and detect_scheduler(os.environ, self.world.host).log_per_host:
-            say(f"Verdict: {verdict}")  # Each pod has a log of its own.
+        elif self._rank and self.speaks:
+            say(f"Verdict: {verdict}")
         if verdict == FAIL:
             sys.exit(1)
 
@@ -267,51 +269,6 @@ class Lifecycle:
             rates = ", ".join(f"{value:,.0f} {name.removesuffix('_per_second')}/s" for name, value in speeds.items())
             mfu = f", MFU {summary['mfu']:.1%} of the {summary['mfu_basis']}" if "mfu" in summary else ""
             self.say(f"Speed: {rates}{mfu}")
-
-    def _fail(self, error: BaseException) -> NoReturn:
-        self._end_with(first_failure(error) if runtime.is_set_up() else as_failure(error))
-
-    def _end_with(self, failure: Failure) -> NoReturn:
-        """Runs on the main thread or the watchdog's, whichever comes first."""
-        self._ending.acquire()
-        if runtime.is_set_up():
-            runtime.watchdog().keep_evidence(failure)
-        voice = status.report_failure(failure, self._rank)
-        if failure.is_spoken_by(self._rank):
-            self.result.add_failure(failure)
-            try:
-                if self._folder.path is None and self._rank == 0 and failure.kind not in (Kind.USAGE, Kind.STORAGE):
-                    self._folder.open_alone(self.result)
-                self._conclude(failure, quiet=voice is status.Voice.LAUNCHER)
-            except Failure as unwritten:
-                if voice is not status.Voice.LAUNCHER:  # The cause matters more than the verdict's fate.
-                    for each in dict.fromkeys((failure.message, unwritten.message)):
-                        status.print_failure(Failure(each))
-        self._folder.release()
-        if runtime.is_set_up() and failure.is_spoken_by(0):
-            self._watchdog.leave_together(20)
-        flush()
-        os._exit(failure.exit_code)  # Other threads may be stuck in a collective.
-
-    def _conclude(self, failure: Failure | None, *, quiet: bool = False) -> None:
-        usage = failure is not None and failure.kind is Kind.USAGE
-        if failure and not quiet and (usage or self._folder.path is None):
-            status.print_failure(failure)
-        if self._folder.path is None or (usage and not self.has_begun):
-            return
-        self._folder.free_reserve()
-        self._begin_in_folder()
-        if failure:  # On disk first: trackers take time, and the launcher may not wait.
-            self.result.write(self.output_dir)
-            status.report(protocol.VerdictWritten(shown=usage))
-        if self._observers:
-            nonfinite = failure is not None and failure.kind is Kind.NONFINITE
-            checks = self._observers.close(self.result.verdict, self.model, hurry=bool(failure), nonfinite=nonfinite)
-            self.result.checks += checks
-        self.result.write(self.output_dir)
-        if not quiet and not usage:
-            self.result.show(self.output_dir)
-            status.report(protocol.VerdictWritten(shown=True))
 
 
 @contextlib.contextmanager

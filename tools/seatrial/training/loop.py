@@ -20,7 +20,7 @@ from seatrial.results.result import FAIL, PASS, WARN, Check
 from seatrial.training.batches import Batch, Batches
 from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.options import RunOptions
-from seatrial.training.stores import Store, UsersStore
+from seatrial.training.stores import Keeper, Store, UsersStore
 from seatrial.training.unread import LOSS, Unread
 
 if TYPE_CHECKING:
@@ -42,7 +42,9 @@ class Run(Lifecycle):
         self.entangled_ranks = 1
         """Each so many neighbours exchange activations. A NaN among them names a host only if they share it."""
         self._store: Store | None = None
+        self._keeper: Keeper | None = None
         self._tracked: Tracked | None = None
+        """The keeper, unless a case has brought another."""
         self._loaders = 0
         self._first_step: int | None = None
         """Set once the steps have begun."""
@@ -66,14 +68,14 @@ class Run(Lifecycle):
 
     def track(self, **things: Any) -> None:
         """Save these with every checkpoint, and load them on a resume. What cannot be saved is refused now."""
-        self._tracking().add(things)
+        (self._keeper or self._tracking()).add(things)
 
     def batches(self, loader: Iterable[Batch]) -> Batches[Batch]:
         """`loader`'s batches, epoch after epoch. Their place is tracked."""
         batches = Batches(loader, self.history)
         self._loaders += 1
         self.identify(**{f"the samples of loader {self._loaders} on {self.world.size} ranks": batches.samples()})
-        self._tracking().add({f"seatrial.loader{self._loaders}": batches})
+        self.track(**{f"seatrial.loader{self._loaders}": batches})
         return batches
 
     def resume(
@@ -83,12 +85,16 @@ class Run(Lifecycle):
         folder: str | Path | None = None,
         keep: int = 3,
         identity: dict[str, Any] | None = None,
+        keep_settings: bool = False,
     ) -> dict[str, Any]:
-        """Load the tracked state now, which `steps` otherwise does. Returns the step and the small state, or {}."""
+        """Load the tracked state now, which `steps` otherwise does. Returns the step and the small state, or {}.
+
+        With `keep_settings`, the optimizers keep what the script gave them, except for the learning rate.
+        """
         tracked = self._tracking()
         if tracked.is_open:
             raise UsageError("run.resume comes once, and before run.steps")
-        saved = tracked.open(Path(folder or self.output_dir / "checkpoints"), source, keep, identity)
+        saved = tracked.open(Path(folder or self.output_dir / "checkpoints"), source, keep, identity, keep_settings)
         self.step = self._saved_step = tracked.step
         return saved
 
@@ -102,6 +108,11 @@ class Run(Lifecycle):
             raise UsageError("a run keeps its state by run.track or by one run.save_with, and says so before run.steps")
         self._store = store
         self.step = self._saved_step = store.step
+
+    def use_keeper(self, keeper: Keeper) -> None:
+        """For a store of seatrial's own that takes what is tracked."""
+        self.use_store(keeper)
+        self._keeper = keeper
 
     def steps(
         self,
@@ -162,10 +173,14 @@ class Run(Lifecycle):
         """End the run if `value` is not, as for a logged loss: it is read at the next logged step or save."""
         self._unread.add(what, self.step, value)
 
-    def save(self) -> None:
-        """Save as soon as the step in hand ends."""
+    def save(self, keep_as: str | None = None) -> None:
+        """Save as soon as the step in hand ends. The latest checkpoint of each `keep_as` is never rotated away."""
         if self._store is None or not self._in_step:
             raise UsageError("run.save comes inside run.steps, after run.track")
+        if keep_as and not self._tracked:
+            raise UsageError("keep_as is for a folder of checkpoints, and this run saves in another form")
+        if keep_as and self._tracked:
+            self._tracked.keep(keep_as, self.step)
         self._save_wanted = True
 
     def verify_checkpoint(self) -> Check:
@@ -185,7 +200,7 @@ class Run(Lifecycle):
 
         if self._tracked is None:
             tracked = Tracked(self)
-            self.use_store(tracked)
+            self.use_keeper(tracked)
             self._tracked = tracked
         return self._tracked
 
@@ -198,8 +213,8 @@ class Run(Lifecycle):
             self._until_the_verdict.callback(register_optimizer_step_post_hook(self._note_update).remove)
         self._final_step = last
         # Of several loops in a row, the one in which the checkpoint was saved gets its random state.
-        if self._tracked and (last is None or last >= self.step):
-            self._tracked.restore_randomness()
+        if self._keeper and (last is None or last >= self.step):
+            self._keeper.restore_randomness()
 
     def _interruption(self) -> Failure:
         number = self.stop_requested.agreed or signal.SIGTERM
@@ -239,6 +254,13 @@ class Run(Lifecycle):
 
     def _save(self) -> None:
         self._unread.check(self.entangled_ranks)
+        if self._keeper:  # A finite loss can still have given a gradient that was not.
+            with torch.no_grad():
+                for each in self._keeper.weights():
+                    self._unread.add(
+                        "a weight", self.step, each.sum(dtype=torch.promote_types(each.dtype, torch.float32))
+                    )
+            self._unread.check(self.entangled_ranks)
         if self._store is not None:
             self.provenance.note_failures(self.step)
             with self.history.timing("checkpoint"), self.busy():

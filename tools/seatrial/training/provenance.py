@@ -56,6 +56,10 @@ class Provenance:
         """Call before a checkpoint is loaded over `thing`."""
         self._parts[name] = _Part(thing, _settings_of(thing))
 
+    def note_loaded(self, name: str) -> None:
+        """For a part that is loaded only after `continue_from`."""
+        self._parts[name].loaded = _settings_of(self._parts[name].thing)
+
     def continue_from(self, saved: Mapping[str, Any], place: str) -> None:
         """Call once the checkpoint has been loaded. `saved` is its `record`, or empty if it is too old to have one."""
         self._saved, self.place = saved, place

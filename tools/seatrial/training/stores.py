@@ -3,8 +3,11 @@
 """Whatever keeps a run's state between starts."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
+
+import torch
 
 from seatrial.base.errors import UsageError
 from seatrial.base.files import write_atomically
@@ -25,6 +28,17 @@ class Store(Protocol):
 
     def wait(self) -> None:
         """Until the last save is whole on disk."""
+
+
+class Keeper(Store, Protocol):
+    """A store for what `run.track` and `run.batches` are given."""
+
+    def add(self, things: Mapping[str, Any]) -> None: ...
+
+    def weights(self) -> list[torch.Tensor]:
+        """This rank's part of those that are trained."""
+
+    def restore_randomness(self) -> None: ...
 
 
 class UsersStore:

@@ -20,7 +20,6 @@ from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.provenance import PROVENANCE
 from seatrial.training.randomness import random_state, set_random_state
 from seatrial.training.resumption import load_newest
-from seatrial.training.verdicts import stop_if_nonfinite
 from seatrial.training.weights import Weights
 
 _RANDOM, _THAWED = "seatrial.random", "seatrial.thawed"
@@ -68,7 +67,7 @@ class Tracked:
                 self._run.provenance.note_set_up(name, thing)
 
     def open(
-        self, folder: Path, source: str | Path | None, keep: int, identity: dict[str, Any] | None
+        self, folder: Path, source: str | Path | None, keep: int, identity: dict[str, Any] | None, keep_settings: bool
     ) -> dict[str, Any]:
         """Load the checkpoint to go on from, if there is one. Returns what it holds besides the weights."""
         self._run.claim(folder)
@@ -82,7 +81,11 @@ class Tracked:
             warn=lambda text: self._run.warn("checkpoint folder", text),
         )
         self._run.claim(folder, is_own_copy=self._checkpointer.tends_folder)
+        settings = [[_settings_of(group) for group in each.param_groups] for each in self._optimizers.values()]
         self._saved = load_newest(self._run, self._checkpointer, source)
+        for optimizer, groups in zip(self._optimizers.values(), settings, strict=True) if keep_settings else ():
+            for group, own in zip(optimizer.param_groups, groups, strict=True):
+                group.update(own)
         self.step = self._saved.get("step", 0)
         if dropped := sorted(set(self._checkpointer.parts) - {*self._models, *self._optimizers}):
             raise another_run(self._place, [f"{name}, which this run does not track" for name in dropped])
@@ -105,7 +108,6 @@ class Tracked:
 
     def save(self, step: int) -> None:
         assert self._checkpointer is not None
-        stop_if_nonfinite("a weight", None if self._weights_are_finite() else step)
         states = {name: thing.state_dict() for name, thing in self._others.items()}
         # A script may track some state only for a later loop, and it must last until then.
         waiting = {name: state for name, state in self._saved.items() if name not in (*states, "step")}
@@ -115,6 +117,15 @@ class Tracked:
             PROVENANCE: self._run.provenance.record(),
         }
         self._checkpointer.save(step, waiting | states | own)
+
+    def weights(self) -> list[torch.Tensor]:
+        return [
+            local_part(each) for model in self._models.values() for each in model.parameters() if each.requires_grad
+        ]
+
+    def keep(self, name: str, step: int) -> None:
+        assert self._checkpointer is not None
+        self._checkpointer.kept[name] = step
 
     def wait(self) -> None:
         if self._checkpointer:
@@ -134,12 +145,7 @@ class Tracked:
         extras.pack([value for value in state.values() if not torch.is_tensor(value)], f"run.track: {name}")
 
     def _add_other(self, name: str, thing: Any) -> None:
-        if not all(callable(getattr(thing, method, None)) for method in ("state_dict", "load_state_dict")):
-            raise UsageError(
-                f"run.track: {name} is a {type(thing).__name__}, which lacks state_dict or load_state_dict."
-                " Wrap it in an object that has both. A DataLoader goes to run.batches."
-            )
-        extras.pack(thing.state_dict(), f"run.track: {name}")
+        extras.require_trackable(name, thing)
         self._others[name] = thing
         self._restore(name)
 
@@ -160,12 +166,9 @@ class Tracked:
     def _place(self) -> str:
         return f"the checkpoint {self.last}"
 
-    @torch.no_grad()
-    def _weights_are_finite(self) -> bool:
-        """A finite loss can still have given a gradient that was not."""
-        trained = (each for model in self._models.values() for each in model.parameters() if each.requires_grad)
-        sums = [local_part(each).sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in trained]
-        return all(total.isfinite() for total in sums)
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "lr")}
 
 
 def _trainable(model: nn.Module) -> list[bool]:

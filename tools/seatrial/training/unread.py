@@ -5,9 +5,11 @@
 import torch
 import torch.distributed as dist
 
+from seatrial.base.console import some
+from seatrial.base.errors import Failure
 from seatrial.distributed.device import CPU
-from seatrial.distributed.runtime import cpu_group, gather
-from seatrial.training.verdicts import nonfinite
+from seatrial.distributed.runtime import cpu_group, gather, world
+from seatrial.protocol import Kind
 
 LOSS = "the loss"
 
@@ -33,4 +35,15 @@ class Unread:
         if any_bad.item():
             firsts = gather(own)
             step, _, what = first = min(filter(None, firsts))
-            raise nonfinite(what, step, [rank for rank, each in enumerate(firsts) if each == first], entangled)
+            raise _nonfinite(what, step, [rank for rank, each in enumerate(firsts) if each == first], entangled)
+
+
+def _nonfinite(what: str, step: int, ranks: list[int], entangled: int) -> Failure:
+    """Each `entangled` neighbouring ranks compute on one another's numbers."""
+    # On all ranks at once, it is the training that diverged and no host that failed.
+    local = 0 < len(ranks) < world().size
+    where = f" on {some(map(world().name, ranks))}" if local else ""
+    firsts = (rank - rank % entangled for rank in ranks)
+    began_there = all(len(set(world().hosts[first : first + entangled])) == 1 for first in firsts)
+    hosts = [world().hosts[rank] for rank in ranks] if local and began_there else []
+    return Failure(f"{what} is NaN or infinite at step {step}{where}", kind=Kind.NONFINITE, hosts=hosts, step=step)

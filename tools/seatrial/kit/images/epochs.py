@@ -5,21 +5,24 @@
 import argparse
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from seatrial.base.console import progress
+from seatrial.base.errors import UsageError
 from seatrial.base.identity import another_run
 from seatrial.data import mnist
 from seatrial.distributed.runtime import gather
-from seatrial.kit.images import snapshot
+from seatrial.kit.images.snapshot import Progress, Snapshot
 from seatrial.kit.images.source import images_for
 from seatrial.results.result import SKIP, Check
+from seatrial.training.batches import Batches
 from seatrial.training.loop import Run
-from seatrial.training.verdicts import nothing_to_train, require_finite
+from seatrial.training.verdicts import nothing_to_train
 
 _FEWEST_STEPS = 5
 _DEFAULT_BATCH_SIZE = 32
@@ -38,17 +41,15 @@ class Epoch:
 
 
 class Epochs:
-    """Loads the snapshot into `model` and `optimizer`, and is the run's store from then on."""
+    """A loader for `run.batches`. What the run tracks from now on is kept in the snapshot, with the loader's place."""
 
-    def __init__(
-        self, run: Run, args: argparse.Namespace, model: torch.nn.Module, optimizer: torch.optim.Optimizer
-    ) -> None:
-        self._run, self._args, self._model, self._optimizer = run, args, model, optimizer
+    def __init__(self, run: Run, args: argparse.Namespace) -> None:
+        self._run, self._args = run, args
         self._path = Path(args.checkpoint_path.replace("{output_dir}", str(run.output_dir)))
         run.claim(self._path.parent, self._path.name)
-        run.provenance.note_set_up("optimizer", optimizer)
         with run.busy():
-            self._done = done = snapshot.restore(self._path, model, optimizer)
+            self._snapshot = Snapshot(self._path)
+        self._done = done = self._snapshot.progress
         if self.are_over() and not run.restarted:
             raise nothing_to_train(f"{self._path} has finished {done.epoch} epochs", "--total_epochs")
         recorded = done.dataset
@@ -60,16 +61,16 @@ class Epochs:
             run.say(f"Resuming training from snapshot at Epoch {done.epoch}")
 
         self._images = images_for(run, done.dataset or args.dataset, args.data_dir).to(run.device)
-        if recorded not in (None, done.dataset) and self.test_accuracy() < _ACCURACY_ON_ITS_OWN_SET:
-            raise another_run(run.provenance.place, [f"dataset {recorded}, not {done.dataset}"])
+        self._doubted_dataset = None if recorded == done.dataset else recorded
+        self.batch_size = done.batch_size = args.batch_size or done.batch_size or _DEFAULT_BATCH_SIZE
         done.dataset, done.seed = self._images.name, args.seed if done.seed is None else done.seed
         if done.epoch and not done.step:  # AWS's snapshots hold neither the step nor a first loss.
-            steps_per_epoch = math.ceil(len(self._images.train[1]) / run.world.size / args.batch_size)
+            steps_per_epoch = math.ceil(len(self._images.train[1]) / run.world.size / self.batch_size)
             done.step, done.first_loss = done.epoch * steps_per_epoch, math.log(mnist.CLASSES)
         self._unread_losses: list[torch.Tensor] = []
         self._samples = self._batches_left = 0
-        run.describe(dataset=self._images.name, seed=done.seed, batch_size=args.batch_size)
-        run.use_store(self)
+        run.describe(dataset=self._images.name, seed=done.seed, batch_size=self.batch_size)
+        run.use_keeper(self)
 
     @property
     def step(self) -> int:
@@ -83,20 +84,39 @@ class Epochs:
     def are_over(self) -> bool:
         return bool(self._done.epoch >= self._args.total_epochs)
 
-    def batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """This rank's images and labels, without end. Call `record` once for each."""
-        done, world, size = self._done, self._run.world, self._args.batch_size
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's images and labels, to the end of the epoch in hand. Call `record` once for each."""
+        done, world, size = self._done, self._run.world, self.batch_size
         assert done.seed is not None
-        while True:
-            with self._run.history.timing("data"):
-                order = done.seed * 10**6 + done.epoch
-                inputs, labels = self._images.epoch(order, done.samples_done, world.rank, world.size)
-                batches = list(zip(inputs.split(size), labels.split(size), strict=True))
-            self._samples, self._batches_left = len(labels), len(batches)
-            with progress(f"Epoch {done.epoch}", len(batches), shown=world.rank == 0) as advance:
-                for batch in batches:
-                    yield batch
-                    advance(1)
+        inputs, labels = self._images.epoch(done.seed * 10**6 + done.epoch, done.samples_done, world.rank, world.size)
+        batches = list(zip(inputs.split(size), labels.split(size), strict=True))
+        self._samples, self._batches_left = len(labels), len(batches)
+        with progress(f"Epoch {done.epoch}", len(batches), shown=world.rank == 0) as advance:
+            for batch in batches:
+                yield batch
+                advance(1)
+
+    def add(self, things: Mapping[str, Any]) -> None:
+        run, done = self._run, self._done
+        if not isinstance((self._snapshot.things | dict(things)).get("model"), torch.nn.Module):
+            raise UsageError("the snapshot needs a model. Call run.track(model=...) before anything else is tracked.")
+        for name, thing in things.items():
+            if isinstance(thing, Batches) and thing.loader is self:  # Its place is the snapshot's progress.
+                thing.epoch = done.epoch
+            elif isinstance(thing, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+                run.provenance.note_set_up(name, thing)
+                if self._load(name, thing):
+                    run.provenance.note_loaded(name)
+            else:
+                self._load(name, thing)
+        if "model" in things and self._doubted_dataset and self.test_accuracy() < _ACCURACY_ON_ITS_OWN_SET:
+            raise another_run(run.provenance.place, [f"dataset {self._doubted_dataset}, not {done.dataset}"])
+
+    def weights(self) -> list[torch.Tensor]:
+        return list(self._snapshot.things["model"].parameters())
+
+    def restore_randomness(self) -> None:
+        self._snapshot.restore_randomness()
 
     def record(self, loss: torch.Tensor) -> Epoch | None:
         """Note a step's loss. Returns the epoch if that step was its last."""
@@ -114,11 +134,11 @@ class Epochs:
 
     def save(self, step: int) -> None:
         if self._unread_losses:  # Stopped in the middle of an epoch.
-            self._done.samples_done += len(self._unread_losses) * self._args.batch_size * self._run.world.size
+            self._done.samples_done += len(self._unread_losses) * self.batch_size * self._run.world.size
             self._done.losses = gather(self._losses_of_epoch())
         provenance = self._run.provenance
         self._done.provenance = provenance.record() | {"identity": provenance.identity.facts}
-        snapshot.save(self._path, self._model, self._optimizer, self._done)
+        self._snapshot.save()
 
     def wait(self) -> None:
         """A snapshot is whole when `save` returns."""
@@ -128,7 +148,7 @@ class Epochs:
         images, world = self._images, self._run.world
         with self._run.history.timing("evaluation"):
             pixels, labels = (part[world.rank :: world.size] for part in images.test)
-            correct = (self._model(images.normalised(pixels)).argmax(1) == labels).sum()
+            correct = (self._snapshot.things["model"](images.normalised(pixels)).argmax(1) == labels).sum()
             return sum(gather(int(correct))) / len(images.test[1])
 
     def loss_fell(self) -> Check:
@@ -141,7 +161,16 @@ class Epochs:
     def reaches_floor(self, accuracy: float) -> Check:
         return self._images.accuracy_check(accuracy, self._done.step)
 
-    def _continue_from(self, done: snapshot.Progress) -> None:
+    def _load(self, name: str, thing: Any) -> bool:
+        is_loaded = self._snapshot.add(name, thing)
+        # AWS's snapshots have no optimizer.
+        if self._done.step and not is_loaded and name != "optimizer" and not self._run.has_begun:
+            raise another_run(
+                self._run.provenance.place, [f"no {name}"], "State that is new may be tracked in the loop."
+            )
+        return is_loaded
+
+    def _continue_from(self, done: Progress) -> None:
         """What the flags leave open is as the snapshot has it."""
         args, provenance, place = self._args, self._run.provenance, f"the snapshot {self._path}"
         saved = done.provenance or {}
@@ -149,14 +178,12 @@ class Epochs:
         provenance.identity.continue_from(saved.get("identity", {}) | facts, place)
         self._run.identify(**{name: getattr(args, name) for name in facts if getattr(args, name)})
         provenance.continue_from(saved, place)
-        args.batch_size = done.batch_size = args.batch_size or done.batch_size or _DEFAULT_BATCH_SIZE
 
     def _losses_of_epoch(self) -> list[float]:
-        """A collective: this rank's so far, with those from before a stop. One that is not finite stops all ranks."""
+        """A collective: this rank's so far, with those from before a stop."""
         done = self._done
         losses: list[float] = torch.stack(self._unread_losses).tolist()
         self._unread_losses.clear()
-        require_finite(losses, first_step=done.step - len(losses) + 1)
         if done.first_loss is None:
             done.first_loss = statistics.fmean(gather(losses[0]))
         return (done.losses[self._run.world.rank % len(done.losses)] if done.losses else []) + losses

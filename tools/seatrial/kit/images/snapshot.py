@@ -17,8 +17,11 @@ from seatrial.base.errors import UsageError
 from seatrial.base.files import remove_drafts, write_atomically
 from seatrial.distributed.runtime import from_rank, gather, world
 from seatrial.protocol import Saved
+from seatrial.training import extras
+from seatrial.training.randomness import random_state, set_random_state
 
 FORMAT = 1
+_RANDOM = "seatrial.random"
 _TAIL_BYTES = 1 << 16
 
 
@@ -41,36 +44,73 @@ class Progress:
     provenance: dict[str, Any] | None = None
 
 
-def restore(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
-    """Load `path` if a host has it. The folder need not be shared."""
-    snapshot = _furthest(path)
-    if snapshot is None:
-        return Progress()
-    try:
-        model.load_state_dict(snapshot["MODEL_STATE"])
-        if "OPTIMIZER_STATE" in snapshot:
-            optimizer.load_state_dict(snapshot["OPTIMIZER_STATE"])
-        return Progress(**snapshot.get("DATA_STATE", {"epoch": int(snapshot["EPOCHS_RUN"]) + 1}))
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise _refusal(path, f"does not fit this --model ({' '.join(str(error).split())[:200]})") from None
+class Snapshot:
+    """It is read at once, if a host has it, and each thing is loaded as it is tracked. The folder need not be shared.
+
+    The model and the optimizer have AWS's keys. Further ones are saved once, and all else by each rank.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.things: dict[str, Any] = {}
+        self._saved = saved = _furthest(path) or {}
+        try:
+            self.progress = Progress(**saved.get("DATA_STATE", {"epoch": int(saved.get("EPOCHS_RUN", -1)) + 1}))
+        except (ValueError, TypeError) as error:
+            raise _refusal(path, f"is damaged ({error})") from None
+        ranks, rank = saved.get("RANK_STATES", []), world().rank
+        self._own: dict[str, Any] = extras.unpack(ranks[rank % len(ranks)].numpy().tobytes()) if ranks else {}
+        if rank >= len(ranks):  # Or it would draw what another rank draws.
+            self._own.pop(_RANDOM, None)
+
+    def add(self, name: str, thing: Any) -> bool:
+        """Returns whether the file had its state."""
+        if name in self.things:
+            raise UsageError(f"run.track: the name {name} is taken. Choose another.")
+        if not _is_replicated(thing):
+            extras.require_trackable(name, thing)
+        self.things[name] = thing
+        states, key = (self._saved, _key(name)) if _is_replicated(thing) else (self._own, name)
+        try:
+            if key in states:
+                thing.load_state_dict(states.pop(key))
+                return True
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise _refusal(self.path, f"does not fit this --model ({' '.join(str(error).split())[:200]})") from None
+        return False
+
+    def restore_randomness(self) -> None:
+        if saved := self._own.pop(_RANDOM, None):
+            set_random_state(saved)
+
+    def save(self) -> None:
+        """A collective."""
+        small = {name: thing.state_dict() for name, thing in self.things.items() if not _is_replicated(thing)}
+        ranks = gather(extras.pack(self._own | small | {_RANDOM: random_state()}, "the tracked state"))
+        if world().rank:
+            return
+        snapshot = {_key(name): thing.state_dict() for name, thing in self.things.items() if _is_replicated(thing)}
+        snapshot |= {
+            "FORMAT": FORMAT,
+            "MODEL_STATE": {name: tensor.to("cpu", copy=True) for name, tensor in snapshot["MODEL_STATE"].items()},
+            "EPOCHS_RUN": self.progress.epoch - 1,
+            "DATA_STATE": asdict(self.progress),
+            "RANK_STATES": [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in ranks],
+        }
+        # Through memory, because torch.save turns a full disk into an error that does not say so.
+        buffer = io.BytesIO()
+        torch.save(self._saved | snapshot, buffer)
+        remove_drafts(self.path)
+        write_atomically(self.path, buffer.getbuffer())
+        status.report(Saved(self.progress.step))
 
 
-def save(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
-    if world().rank:
-        return
-    snapshot = {
-        "FORMAT": FORMAT,
-        "MODEL_STATE": {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()},
-        "EPOCHS_RUN": progress.epoch - 1,
-        "OPTIMIZER_STATE": optimizer.state_dict(),
-        "DATA_STATE": asdict(progress),
-    }
-    # Through memory, because torch.save turns a full disk into an error that does not say so.
-    buffer = io.BytesIO()
-    torch.save(snapshot, buffer)
-    remove_drafts(path)
-    write_atomically(path, buffer.getbuffer())
-    status.report(Saved(progress.step))
+def _is_replicated(thing: object) -> bool:
+    return isinstance(thing, torch.nn.Module | torch.optim.Optimizer)
+
+
+def _key(name: str) -> str:
+    return {"model": "MODEL_STATE", "optimizer": "OPTIMIZER_STATE"}.get(name, f"STATE_OF_{name}")
 
 
 def _furthest(path: Path) -> dict[str, Any] | None:

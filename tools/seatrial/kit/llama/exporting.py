@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import hashlib
 import json
-import weakref
 from dataclasses import fields
 from pathlib import Path
 
@@ -42,19 +41,20 @@ class _Receipt(msgspec.Struct):
 
 
 class Exporter:
-    """Make it before the flags are fitted to the devices, which may differ from start to start."""
+    """Make it before training, to refuse at once an export that could not succeed. Both calls are collectives."""
 
     def __init__(self, run: Run, args: argparse.Namespace) -> None:
-        self._run = run
+        self._run, self._args = run, args
         self._flags = _digest({name: value for name, value in vars(args).items() if name not in _OF_ONE_START})
         self._checkpoints = Path(args.checkpoint_dir or run.output_dir / "checkpoints")
         self._receipt_file = Path(args.checkpoint_dir or run.output_dir) / "export.json"
         self._receipt: _Receipt | None = None
         """Of this very run. Only rank 0 has it."""
         self._has_exported = False
+        if args.export_to:
+            self._look_ahead(args)
 
-    def look_ahead(self, args: argparse.Namespace) -> None:
-        """A collective."""
+    def _look_ahead(self, args: argparse.Namespace) -> None:
         with self._run.busy():
             if self._run.world.rank == 0:
                 destination, self._receipt = Destination(args.export_to), self._earlier_receipt()
@@ -67,8 +67,9 @@ class Exporter:
                 fetch_kept_files(args)
             barrier()
 
-    def export(self, model: Model, args: argparse.Namespace, tokenizer: Tokenizer) -> None:
-        run, destination = self._run, Destination(args.export_to)
+    def export(self, model: Model, tokenizer: Tokenizer) -> None:
+        """Write the model to `--export_to`, for transformers, unless a check of the run has failed."""
+        run, args, destination = self._run, self._args, Destination(self._args.export_to)
         if not run.is_passing():
             run.say(f"A check has failed, so nothing is exported to {args.export_to}")
             return
@@ -119,15 +120,6 @@ class Exporter:
             for path in reversed(steps_in(self._checkpoints).values()):
                 return _digest(read_state(path))
         return None
-
-
-EXPORTERS: weakref.WeakKeyDictionary[Model, Exporter] = weakref.WeakKeyDictionary()
-"""`sharded_model` leaves one for each model, since `export` is not given the run."""
-
-
-def export(model: Model, args: argparse.Namespace, tokenizer: Tokenizer) -> None:
-    """A collective: write the model to `--export_to`, for transformers, unless a check of its run has failed."""
-    EXPORTERS[model].export(model, args, tokenizer)
 
 
 def fetch_kept_files(args: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from seatrial.base.flags import Parser, integer, number, switch
 from seatrial.distributed.layout import STRATEGIES
 from seatrial.spec.preset import MAX_LAYERS, MODEL_TYPES
-from seatrial.training.optimizer import DECAY_STYLES
+from seatrial.training.schedule import DECAY_STYLES
 
 _SIZE, _RATE = integer(1, 10**7), number(0, 1)
 
@@ -77,6 +77,8 @@ def add_fsdp_flags(parser: Parser) -> None:
     add("--checkpoint_dir", metavar="DIR", help="default: checkpoints/ in the run's folder")
     add("--resume_from_checkpoint", metavar="DIR", help="a folder of checkpoints, or one checkpoint")
     add("--init_from", metavar="NAME|DIR", help="start from a hub model, or a folder of safetensors")
+    add("--assistant_only_loss", action="store_true", help="learn only completions, and the assistant's turns")
+    add("--keep_best", action="store_true", help="also keep the checkpoint with the lowest validation loss")
     add("--export_to", metavar="DIR", help="write the trained model for transformers")
     _add_aws_flags(parser)
 

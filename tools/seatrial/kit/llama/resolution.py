@@ -11,7 +11,7 @@ from seatrial.data import folder
 from seatrial.data.text import is_on_the_hub
 from seatrial.data.tokenizer import has_tokenizer
 from seatrial.kit.llama import shapes
-from seatrial.models import pretrained
+from seatrial.models import own, pretrained
 from seatrial.models.library import shape as library
 from seatrial.spec.preset import MODEL_TYPES, Preset, RunDefaults, Shape, find_preset
 from seatrial.spec.records import DATA, load
@@ -27,13 +27,16 @@ Idle = dict[str, str]
 """Flags that would change nothing, each with the reason."""
 
 
-def resolve(args: argparse.Namespace) -> Shape:
+def resolve(args: argparse.Namespace, model: own.Maker | None = None) -> Shape:
     """Fill in `args` from the preset, and return the model's shape. A flag that would change nothing is refused.
 
     `args.defaulted` names the flags that were left out. A command line written for AWS's case may keep the flags that
     do nothing there either, and `args.inapplicable` names those.
+    `model` makes a module of the user's own from the shape.
     """
     source, has_settings = getattr(args, "init_from", None), bool(getattr(args, "model_config", None))
+    if model and (source or getattr(args, "export_to", None)):
+        own.refuse_exchange()
     left_out = [name for name, value in vars(args).items() if value is None]
     like_aws = args.model_type and not args.model and not source
     is_fsdp = "sharding_strategy" in args
@@ -52,9 +55,16 @@ def resolve(args: argparse.Namespace) -> Shape:
     if isinstance(shape, library.LibraryShape):
         library.require_positions(shape, args.max_context_width)
 
+    if model:
+        if type(shape) is not Shape or getattr(args, "initializer_range", None):
+            raise UsageError("a model of your own takes its sizes from the flags, and no other setting of a model")
+        shape = own.OwnShape.of(model, shape, args.seed)
+
     of_model = "--init_from has settled it" if source else f"this {shape.model_type} has no use for it"
     idle = dict.fromkeys(unused, of_model)
     idle |= {name: why for name, why in _idle_in_run(args, shape).items() if name in args and name not in left_out}
+    if getattr(args, "keep_best", False) and not args.validation_freq:
+        raise UsageError("--keep_best goes by the validation loss, so it needs --validation_freq")
     if refused := [name for name in idle if not is_aws_line or name in _NOT_IN_AWS]:
         reasons = "; ".join(f"--{name} would change nothing: {idle[name]}" for name in refused)
         raise UsageError(f"{reasons}. Leave {'them' if len(refused) > 1 else 'it'} out.")
@@ -85,7 +95,7 @@ def _tokenizer_of(source: str) -> str:
 def _idle_in_run(args: argparse.Namespace, shape: Shape) -> Idle:
     """Those that this run has no use for, whether or not they were stated."""
     idle = dict.fromkeys(("limit_all_gathers", "activation_loading_horizon"), "FSDP2 has no such setting")
-    if not (isinstance(shape, library.LibraryShape) and library.has_dropout(shape)):
+    if type(shape) is Shape or (isinstance(shape, library.LibraryShape) and not library.has_dropout(shape)):
         idle["same_seed"] = "this model has no dropout"
     if args.lr_decay_style != "plateau":
         idle["plateau"] = "it needs --lr_decay_style plateau"

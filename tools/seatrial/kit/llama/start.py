@@ -16,7 +16,7 @@ from seatrial.models.build import initialise
 from seatrial.models.families import family_of
 from seatrial.models.family import Model
 from seatrial.training.loop import Run
-from seatrial.training.optimizer import Schedule
+from seatrial.training.schedule import Schedule
 from seatrial.training.verdicts import nothing_to_train
 
 
@@ -32,6 +32,8 @@ class Start:
     """Whether the first loss should be near ln(vocabulary)."""
     ranks_per_replica: int
     """Neighbours that work on the same samples."""
+    seed: int
+    """Without `--seed`, the checkpoint's."""
 
 
 @dataclass(frozen=True)
@@ -47,33 +49,36 @@ class _Setting:
         """`value` has taken it into account."""
 
 
-def resume_or_initialise(run: Run, args: argparse.Namespace, model: Model) -> Start:
-    """Call once the model and its optimizer are tracked."""
+def resume_or_initialise(run: Run, args: argparse.Namespace, model: Model, micro_batch: int | None = None) -> Start:
+    """Call once the model and its optimizers are tracked. `micro_batch` is the most that fits, if less than asked."""
     run.identify(init_from=origin_of(run, args.init_from))
     saved = run.resume(
         args.resume_from_checkpoint,
         folder=args.checkpoint_dir,
         keep=args.checkpoint_keep,
         identity=model.shape.identity,
+        keep_settings=True,
     )
     if saved:
         _continue(run, args, saved)
     elif not args.checkpoint_dir:
         require_folder_repeated(run)
-    run.identify(seed=args.seed)
+    seed = run.provenance.identity.facts.get("seed", args.seed) if "seed" in args.defaulted else args.seed
+    run.identify(seed=seed)
+    run.describe(seed=seed)
     if run.step >= args.max_steps and not (run.restarted or args.export_to):
         raise nothing_to_train(f"{run.last_checkpoint} has finished {run.step} steps", "--max_steps")
     if args.init_from and not saved:
         with run.busy():
             pretrained.load_pretrained(model, pretrained.weight_files(args.init_from))
     elif not saved:
-        initialise(model, args.seed, run.device, args.initializer_range)
-    torch.manual_seed(args.seed + (0 if args.same_seed else run.world.rank))  # For dropout. A checkpoint's outranks it.
+        initialise(model, seed, run.device, args.initializer_range)
+    torch.manual_seed(seed + (0 if args.same_seed else run.world.rank))  # For dropout. A checkpoint's outranks it.
 
     together = args.tp * args.cp
     replicas = run.world.size // together
     global_batch = args.global_batch_size or saved.get("global_batch") or args.train_batch_size * replicas
-    micro_batch, accumulation = split_batch(global_batch, replicas, args.largest_micro_batch)
+    micro_batch, accumulation = split_batch(global_batch, replicas, micro_batch or args.train_batch_size)
     run.say(f"Global batch: {global_batch} = {replicas} ranks x {micro_batch} x {accumulation} accumulated")
     run.describe(global_batch_size=global_batch)
 
@@ -85,16 +90,13 @@ def resume_or_initialise(run: Run, args: argparse.Namespace, model: Model) -> St
         run.track(**{name: _Setting(value)})
     world_sizes = [ranks * together for ranks in divisors(global_batch) if ranks * args.cp % args.ep == 0]
     at_chance = family_of(model.shape).starts_at_chance
-    return Start(global_batch, micro_batch, accumulation, world_sizes, from_pretrained, at_chance, together)
+    return Start(global_batch, micro_batch, accumulation, world_sizes, from_pretrained, at_chance, together, seed)
 
 
 def _continue(run: Run, args: argparse.Namespace, saved: dict[str, Any]) -> None:
     require_flags_repeated(run, run.provenance.saved_config or _flags_in(saved, args))
     if args.init_from and not saved.get("pretrained", True):
         raise another_run(run.provenance.place, [f"init_from none, not {args.init_from}"])
-    if "seed" in args.defaulted:
-        args.seed = run.provenance.identity.facts.get("seed", args.seed)
-        run.describe(seed=args.seed)
 
 
 def _flags_in(saved: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:

@@ -40,8 +40,7 @@ def log_step(
 
 
 def print_step(run: Lifecycle, row: Row | None) -> None:
-    # From every node: HyperPod's hang detector watches each node's output.
-    if row and run.world.local_rank == 0:
+    if row and run.speaks:
         say(
             f"Batch {row['step']} Loss: {row['loss']:.5f}, Speed: {row['samples_per_second']:.2f} samples/sec, "
             f"lr: {row['lr']:.6f}, grad norm: {row['grad_norm']:.4f}, {row['tokens_per_second']:.0f} tokens/sec"

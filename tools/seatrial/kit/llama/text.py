@@ -6,6 +6,7 @@ import argparse
 import functools
 
 import torch
+import torch.distributed as dist
 
 from seatrial.base.errors import UsageError
 from seatrial.base.identity import Content
@@ -13,8 +14,10 @@ from seatrial.data import text as data
 from seatrial.data.first_reading import FirstReading
 from seatrial.data.reading import Reading
 from seatrial.data.token_file import Draw, FileBatches, Position
-from seatrial.data.tokenizer import Tokenizer
-from seatrial.distributed.runtime import gather, watchdog
+from seatrial.data.tokenizer import PROMPT_BIT, Tokenizer
+from seatrial.distributed.device import CPU
+from seatrial.distributed.runtime import cpu_group, gather, watchdog
+from seatrial.models.loss import IGNORED
 from seatrial.results.result import SKIP, Check
 from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.loop import Run
@@ -24,11 +27,13 @@ from seatrial.training.verdicts import nothing_to_train
 class Text:
     """This rank's share of each global batch. Each `ranks_per_replica` neighbouring ranks get the same."""
 
-    def __init__(self, run: Run, args: argparse.Namespace, global_batch: int, ranks_per_replica: int) -> None:
+    def __init__(
+        self, run: Run, args: argparse.Namespace, global_batch: int, ranks_per_replica: int, seed: int | None = None
+    ) -> None:
         self._run, self._args = run, args
         self._began_after = run.step
         replica, replicas = run.world.rank // ranks_per_replica, run.world.size // ranks_per_replica
-        self._draw = Draw(args.max_context_width, global_batch, replica, replicas, args.seed)
+        self._draw = Draw(args.max_context_width, global_batch, replica, replicas, args.seed if seed is None else seed)
         with watchdog().busy():
             self.tokenizer = Tokenizer(args.tokenizer)
         self.tokenizer.require_fit(args.vocab_size)
@@ -40,6 +45,9 @@ class Text:
         self._positions: dict[int, Position] = {}
         """After the last batch that was handed out."""
         self._ahead: torch.Tensor | None = None
+        self.trained_share = 1.0
+        """Of the latest batch's targets on all ranks. It is less than 1 only with `--assistant_only_loss`."""
+        self._answers_only = bool(getattr(args, "assistant_only_loss", False))
         if not run.step:  # Otherwise the saved position is still to come, and it says how the data is read.
             self._open([])
 
@@ -49,7 +57,8 @@ class Text:
         self._positions = self._batches.positions()
         # A step early, so that a stream's ranks have compared their passes by the time `is_used_up` asks.
         self._ahead = self._read() if getattr(self._args, "epochs", None) else None
-        return batch
+        self.trained_share = _trained_share(batch) if self._answers_only else 1.0
+        return data.to_device(batch, self._run.device)
 
     def is_used_up(self) -> bool:
         """Whether `--epochs` is reached. Only reading the next batch tells."""
@@ -84,7 +93,7 @@ class Text:
     def _open(self, saved: list[Position]) -> data.Batches:
         run, args = self._run, self._args
         with watchdog().busy():
-            reading = data.reading_for(self.tokenizer, saved)
+            reading = data.reading_for(args, self.tokenizer, saved)
             identify = functools.partial(_identify, run, args, reading)
             batches = data.open_batches(args, self.tokenizer, self._draw, saved, identify)
             if isinstance(batches, FileBatches):
@@ -95,12 +104,25 @@ class Text:
 
     def _read(self) -> torch.Tensor:
         with self._run.history.timing("data"):
-            return data.to_device(self._batches.next(), self._run.device)
+            return self._batches.next()
+
+
+def inputs_and_targets(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's target is the next one, or `IGNORED` where that is not to be learnt."""
+    return tokens[:, :-1] % PROMPT_BIT, tokens[:, 1:].masked_fill(tokens[:, 1:] >= PROMPT_BIT, IGNORED)
+
+
+def _trained_share(batch: torch.Tensor) -> float:
+    """A collective on the host, so the device is not held up. A batch with no answer in it has a loss of zero."""
+    counts = torch.tensor([int((batch[:, 1:] < PROMPT_BIT).sum()), batch[:, 1:].numel()], device=CPU)
+    dist.all_reduce(counts, group=cpu_group())
+    return int(counts[0]) / int(counts[1]) or 1.0
 
 
 def _identify(run: Lifecycle, args: argparse.Namespace, reading: Reading, digest: str) -> None:
     if isinstance(reading, FirstReading):  # Its position tells, and a pipeline's next schedule reads in today's way.
         return
+    run.identify(assistant_only_loss=reading.answers_only)
     marks, config = reading.tokenizer.marks, args.dataset_config_name
     name = f"{args.dataset} ({config})" if config else args.dataset
     run.identify(document_marks=[*marks.begin, marks.end], dataset=Content(name, digest))
@@ -140,10 +162,11 @@ def validation_loss(
             if all(check.name != "validation" for check in run.result.checks):
                 run.check(Check("validation", SKIP, "too little text is held out to give every rank a batch"))
             return {}
+        share = _trained_share(torch.cat(held_out)) if getattr(args, "assistant_only_loss", False) else 1.0
         on_device = (data.to_device(batch, run.world.device) for batch in held_out)
         model.eval()
-        own = torch.stack([model(batch[:, :-1], batch[:, 1:]) for batch in on_device]).mean().item()
+        own = torch.stack([model(*inputs_and_targets(batch)) for batch in on_device]).mean().item()
         model.train()
-        loss = sum(gather(own)) / run.world.size
+        loss = sum(gather(own)) / run.world.size / share
     run.say(f"Batch {step} Validation loss: {loss:.5f}")
     return {"validation_loss": loss}

@@ -5,10 +5,11 @@
 import argparse
 
 import torch
-import torch.distributed as dist
 
 from seatrial.data.text import is_on_the_hub
+from seatrial.distributed.reductions import mean
 from seatrial.kit.llama.start import Start
+from seatrial.kit.llama.text import inputs_and_targets
 from seatrial.kit.llama.trend import LossTrend
 from seatrial.models.family import Model
 from seatrial.results.result import Check
@@ -33,8 +34,7 @@ def loss_checks(trend: LossTrend, args: argparse.Namespace, shape: Shape, start:
 
 
 @torch.no_grad()
-def loss_on(model: Model, batch: torch.Tensor, micro_batch: int) -> torch.Tensor:
+def loss_on(model: Model, batch: torch.Tensor, micro_batch: int, share: float = 1) -> torch.Tensor:
     """A collective: the mean over all ranks' batches."""
-    loss = torch.stack([model(tokens[:, :-1], tokens[:, 1:]) for tokens in batch.split(micro_batch)]).float().mean()
-    dist.all_reduce(loss)
-    return loss / dist.get_world_size()
+    losses = [model(*inputs_and_targets(tokens), share=share) for tokens in batch.split(micro_batch)]
+    return mean(torch.stack(losses).float().mean())

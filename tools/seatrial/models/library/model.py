@@ -3,10 +3,10 @@
 """A `transformers` model behind the call that every family has."""
 
 import torch
-import torch.nn.functional as F
 
 from seatrial.models.family import Model
 from seatrial.models.library.shape import LibraryShape, meta_model
+from seatrial.models.loss import whole_cross_entropy
 
 
 class LibraryModel(Model):
@@ -16,7 +16,7 @@ class LibraryModel(Model):
         super().__init__(shape)
         self.inner = meta_model(shape.config)
 
-    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None, *, share: float = 1) -> torch.Tensor:
         # As for our Mixtral, validation leaves the balancing loss out.
         balancing = self.shape.router_aux_loss_coef if self.training and targets is not None else None
         asked = {"output_router_logits": True} if balancing else {}
@@ -25,5 +25,5 @@ class LibraryModel(Model):
         if targets is None:
             return logits
         # Not the library's own loss, which wants the tokens as their own labels and so learns from one fewer.
-        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+        loss = whole_cross_entropy(logits, targets) / share
         return loss + balancing * output.aux_loss if balancing else loss

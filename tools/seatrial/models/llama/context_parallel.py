@@ -21,7 +21,7 @@ from seatrial.models.llama.model import CausalMix, Llama
 from seatrial.spec.preset import Shape
 
 
-def split_context(model: Llama, layout: Layout) -> None:
+def split_context(model: Llama, layout: Layout, _mesh: object) -> None:
     """The model still takes whole sequences. It gives the logits or the mean loss of this rank's stretch."""
     group = context_group(layout)
 

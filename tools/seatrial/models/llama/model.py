@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from seatrial.models.family import Model
-from seatrial.models.loss import chunked_cross_entropy
+from seatrial.models.loss import chunked_cross_entropy, logits_of
 from seatrial.models.matmul import Linear
 from seatrial.spec.preset import Shape
 
@@ -94,7 +94,7 @@ class Block(nn.Module):
 
 
 def predict(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor | None) -> torch.Tensor:
-    return F.linear(hidden, weight) if targets is None else chunked_cross_entropy(hidden, weight, targets)
+    return logits_of(hidden, weight) if targets is None else chunked_cross_entropy(hidden, weight, targets)
 
 
 class Head(nn.Linear):
@@ -113,16 +113,16 @@ class Llama(Model):
         # A tied model has no second tensor at all, so sharding and loading cannot untie it.
         self.lm_head = None if shape.tie_embeddings else Head(shape.hidden_width, shape.vocab_size, bias=False)
 
-    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None, *, share: float = 1) -> torch.Tensor:
         table = rotary_table(self.shape, tokens.shape[1], tokens.device)
         hidden = self.embed_tokens(tokens)
         for block in self.layers.values():
             hidden = block(hidden, table)
-        return self.predict(hidden, targets)
+        return self.predict(hidden, targets, share)
 
-    def predict(self, hidden: torch.Tensor, targets: torch.Tensor | None) -> torch.Tensor:
+    def predict(self, hidden: torch.Tensor, targets: torch.Tensor | None, share: float = 1) -> torch.Tensor:
         hidden = self.norm(hidden)
         output: torch.Tensor = (
             self.lm_head(hidden, targets) if self.lm_head else predict(hidden, self.embed_tokens.weight, targets)
         )
-        return output
+        return output if share == 1 else output / share

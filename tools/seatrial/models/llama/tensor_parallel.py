@@ -17,7 +17,6 @@ from torch.distributed.tensor.parallel import (
 )
 
 from seatrial.distributed.layout import Layout
-from seatrial.distributed.meshes import dense_mesh
 from seatrial.models.llama.model import Llama
 from seatrial.spec.preset import Shape
 
@@ -61,8 +60,8 @@ def tensor_parallel_plan(shape: Shape, sequence_parallel: bool) -> dict[str, Par
     return plan | ({} if shape.tie_embeddings else {"lm_head": _ByVocabulary()})
 
 
-def split_tensors(model: Llama, layout: Layout) -> None:
-    parallelize_module(model, dense_mesh(layout)["tp"], tensor_parallel_plan(model.shape, layout.sequence_parallel))
+def split_tensors(model: Llama, layout: Layout, mesh: DeviceMesh) -> None:
+    parallelize_module(model, mesh["tp"], tensor_parallel_plan(model.shape, layout.sequence_parallel))
 
 
 def tensor_sizes(shape: Shape, context: int, asked: Layout) -> dict[str, int]:

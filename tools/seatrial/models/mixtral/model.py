@@ -90,14 +90,14 @@ class Mixtral(Llama):
         super().__init__(shape, Block)
         self.imbalance = Imbalance()
 
-    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor | None = None, *, share: float = 1) -> torch.Tensor:
         """In training, the loss includes the balancing loss."""
         table = rotary_table(self.shape, tokens.shape[1], tokens.device)
         hidden, routing = self.embed_tokens(tokens), []
         for block in self.layers.values():
             hidden, *of_block = block(hidden, table)
             routing.append(of_block)
-        output = self.predict(hidden, targets)
+        output = self.predict(hidden, targets, share)
         if targets is not None and self.training:
             shares, odds = map(torch.stack, zip(*routing, strict=True))
             output = output + self.shape.router_aux_loss_coef * self.imbalance(shares, odds)

@@ -16,7 +16,7 @@ from seatrial.models.llama import context_parallel
 from seatrial.models.mixtral.model import Experts, Mixtral
 
 
-def split_experts(model: Mixtral, layout: Layout) -> None:
+def split_experts(model: Mixtral, layout: Layout, _mesh: object) -> None:
     mesh = expert_mesh(layout)["ep"]
     for module in model.modules():
         if isinstance(module, Experts):
@@ -25,8 +25,8 @@ def split_experts(model: Mixtral, layout: Layout) -> None:
             module.forward = functools.partial(_visit_experts, module, mesh.get_group())  # type: ignore[method-assign]
 
 
-def split_context(model: Mixtral, layout: Layout) -> None:
-    context_parallel.split_context(model, layout)
+def split_context(model: Mixtral, layout: Layout, mesh: object) -> None:
+    context_parallel.split_context(model, layout, mesh)
     group = context_group(layout)
 
     def of_whole_sequences(_module: object, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
