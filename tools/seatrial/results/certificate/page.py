@@ -81,8 +81,8 @@ def _marks(result: Result, problems: list[Problem]) -> list[str]:
 def _coverage(result: Result) -> str:
     hosts, good, guilty = result.topology.get("hosts", []), result.summary["good_hosts"], result.guilty()
     counts = collections.Counter(row.status for row in result.checks)
-    text = f"Of {len(hosts):,} hosts, {len(good):,} are good, {len(guilty):,} are at fault"
-    text += f" and {len(set(hosts) - {*good, *guilty}):,} are neither. Of the checks, {counts[PASS]} passed,"
+    text = f"Of {len(hosts):,} hosts, {len(good):,} proved good, {len(guilty):,} proved faulty"
+    text += f" and {len(set(hosts) - {*good, *guilty}):,} remain open. Of the checks, {counts[PASS]} passed,"
     text += f" {counts[FAIL]} failed and {counts[WARN]} warned."
     unjudged = [row.name for row in result.not_judged()]
     return f"{text} Not judged: {some(unjudged, 6)}." if unjudged else f"{text} All that apply were judged."
