@@ -4,6 +4,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 from tests.cases.reference import RECORD_GRADIENTS, assert_equal_to_plain
 from tests.cases.test_fsdp import SMALL, checkpoints
 from tests.ranks import Job
-from tests.support import DDP, FSDP, losses_of, result_of, rows_of, script, seatrial
+from tests.support import DDP, FSDP, SEATRIAL, losses_of, result_of, rows_of, run, script, seatrial
 
 SIX = [*SMALL, "--global_batch_size=4", "--train_batch_size=2", "--max_steps=6"]
 
@@ -55,6 +56,12 @@ def test_a_loss_on_the_answers_alone_equals_one_process(layout):
     Job(2, FSDP, *SIX, *flags, before=RECORD_GRADIENTS).finish()
     assert_equal_to_plain("out", steps=6)
     assert "assistant_only_loss" in Job(1, FSDP, *SIX, flags[0], "--output_dir=out", "--max_steps=7").finish(2)
+
+
+def test_a_batch_that_lies_within_a_prompt_is_passed_over():
+    rows = ({"prompt": "and so on " * 60, "completion": f" {number}"} for number in range(60))
+    script("pairs.jsonl", "\n".join(map(json.dumps, rows)))
+    assert min(trained(2, FSDP, "out", "--dataset=pairs.jsonl", "--assistant_only_loss")[::2]) > 1
 
 
 def test_the_best_checkpoint_is_not_rotated_away_even_after_a_resume():
@@ -114,3 +121,6 @@ def test_the_lines_of_busy_ranks_stay_whole():
     source = "import os\nfor number in range(3000): print('rank', os.environ['RANK'], number)\n"
     lines = seatrial("launch", "-n2", sys.executable, script("busy.py", source)).stdout.splitlines()
     assert sorted(lines) == sorted(f"rank {rank} {number}" for rank in range(2) for number in range(3000))
+    source = "import os; print('columns', os.get_terminal_size().columns, end='')"
+    line = shlex.join([*map(str, SEATRIAL), "launch", "-n2", sys.executable, "-c", source])
+    assert run("script", "-qec", f"stty cols 77; {line}", "/dev/null", input="").stdout.count("columns 77") == 2

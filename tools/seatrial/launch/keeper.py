@@ -120,9 +120,10 @@ def _post_sentry(rank: int, events: str) -> "subprocess.Popen[bytes]":
 def _run(
     command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes], *, relays: bool
 ) -> int:
+    relay = Relay() if relays else None
     try:
         # Inherited descriptors stay open: MPI_Init talks to mpiexec through one.
-        stdout = subprocess.PIPE if relays else None
+        stdout = relay.inlet if relay else None
         child = subprocess.Popen(command, env=env, stdout=stdout, close_fds=False, preexec_fn=_become_rank)  # noqa: PLW1509 - no threads here
     except OSError as error:
         failure = UsageError(f"cannot run {command[0]} on {socket.gethostname()}: {error.strerror}")
@@ -131,7 +132,8 @@ def _run(
         link.send(failure.event())
         return failure.exit_code
     sentry = _post_sentry(child.pid, events.name)
-    relay = Relay(child.stdout) if child.stdout else None
+    if relay:
+        relay.start()
 
     def pass_on(number: int, _frame: object = None) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

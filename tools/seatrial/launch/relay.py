@@ -6,10 +6,12 @@ Unbuffered, Python's `print` writes its text and its newline apart, so the lines
 """
 
 import contextlib
+import fcntl
 import os
 import select
+import termios
 import threading
-from typing import IO
+import tty
 
 _PATIENCE_SECONDS = 0.5
 """After that, an unfinished line is a prompt or a progress bar."""
@@ -17,10 +19,15 @@ _LONGEST_LINE = 1 << 16
 
 
 class Relay(threading.Thread):
-    def __init__(self, source: IO[bytes]) -> None:
+    """Give `inlet` to the rank as its output, and then start this. It is a terminal if our own output is one."""
+
+    def __init__(self) -> None:
         super().__init__(daemon=True)
-        self._source, self._is_last_call = source, False
-        self.start()
+        self._is_last_call = False
+        self._outlet, self.inlet = os.openpty() if os.isatty(1) else os.pipe()
+        if os.isatty(1):
+            tty.setraw(self.inlet)
+            fcntl.ioctl(self.inlet, termios.TIOCSWINSZ, fcntl.ioctl(1, termios.TIOCGWINSZ, bytes(8)))
 
     def finish(self) -> None:
         """When the rank has ended. A process that it left behind may hold the pipe open for ever."""
@@ -28,14 +35,14 @@ class Relay(threading.Thread):
         self.join()
 
     def run(self) -> None:
-        # If nobody reads us any more, closing the pipe tells the rank so.
-        with self._source, contextlib.suppress(OSError):
+        os.close(self.inlet)
+        with contextlib.suppress(OSError):
             rest, is_over = b"", False
             while not is_over:
                 was_last_call = self._is_last_call
-                is_ready = bool(select.select([self._source], [], [], _PATIENCE_SECONDS)[0])
-                data = os.read(self._source.fileno(), 1 << 20) if is_ready else b""
-                is_over = was_last_call or (is_ready and not data)
+                is_ready = bool(select.select([self._outlet], [], [], 0 if was_last_call else _PATIENCE_SECONDS)[0])
+                data = self._read() if is_ready else b""
+                is_over = not data and (is_ready or was_last_call)
                 lines = (rest + data).splitlines(keepends=True)
                 waits = (
                     data and not is_over and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _LONGEST_LINE
@@ -45,3 +52,10 @@ class Relay(threading.Thread):
                     while line:
                         select.select([], [1], [])  # Another process may have made it non-blocking.
                         line = line[os.write(1, line) :]
+        os.close(self._outlet)  # If nobody reads us any more, this tells the rank so.
+
+    def _read(self) -> bytes:
+        try:
+            return os.read(self._outlet, _LONGEST_LINE)
+        except OSError:  # A terminal's way to say that it has ended.
+            return b""

@@ -44,7 +44,7 @@ class Text:
         self._version = Reading.version
         self._positions: dict[int, Position] = {}
         """After the last batch that was handed out."""
-        self._ahead: torch.Tensor | None = None
+        self._ahead: tuple[torch.Tensor, float] | None = None
         self.trained_share = 1.0
         """Of the latest batch's targets on all ranks. It is less than 1 only with `--assistant_only_loss`."""
         self._answers_only = bool(getattr(args, "assistant_only_loss", False))
@@ -53,11 +53,10 @@ class Text:
 
     def next(self) -> torch.Tensor:
         """Sequences on the device, each one token longer than the context."""
-        batch = self._read() if self._ahead is None else self._ahead
+        batch, self.trained_share = self._read() if self._ahead is None else self._ahead
         self._positions = self._batches.positions()
         # A step early, so that a stream's ranks have compared their passes by the time `is_used_up` asks.
         self._ahead = self._read() if getattr(self._args, "epochs", None) else None
-        self.trained_share = _trained_share(batch) if self._answers_only else 1.0
         return data.to_device(batch, self._run.device)
 
     def is_used_up(self) -> bool:
@@ -102,9 +101,13 @@ class Text:
         self._opened, self._positions, self._ahead = batches, batches.positions(), None
         return batches
 
-    def _read(self) -> torch.Tensor:
+    def _read(self) -> tuple[torch.Tensor, float]:
+        """The next batch with targets to learn, and their share. A batch may lie wholly within a long prompt."""
         with self._run.history.timing("data"):
-            return self._batches.next()
+            while True:
+                batch = self._batches.next()
+                if share := _trained_share(batch) if self._answers_only else 1.0:
+                    return batch, share
 
 
 def inputs_and_targets(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -113,10 +116,10 @@ def inputs_and_targets(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _trained_share(batch: torch.Tensor) -> float:
-    """A collective on the host, so the device is not held up. A batch with no answer in it has a loss of zero."""
+    """A collective on the host, so the device is not held up."""
     counts = torch.tensor([int((batch[:, 1:] < PROMPT_BIT).sum()), batch[:, 1:].numel()], device=CPU)
     dist.all_reduce(counts, group=cpu_group())
-    return int(counts[0]) / int(counts[1]) or 1.0
+    return int(counts[0]) / int(counts[1])
 
 
 def _identify(run: Lifecycle, args: argparse.Namespace, reading: Reading, digest: str) -> None:
@@ -158,11 +161,11 @@ def validation_loss(
         with watchdog().busy():
             held_out = batches.validation(args.validation_batches, args.val_batch_size)
         held_out = held_out[: min(gather(len(held_out)))]
-        if not held_out:
+        share = _trained_share(torch.cat(held_out)) if held_out and getattr(args, "assistant_only_loss", False) else 1.0
+        if not (held_out and share):
             if all(check.name != "validation" for check in run.result.checks):
                 run.check(Check("validation", SKIP, "too little text is held out to give every rank a batch"))
             return {}
-        share = _trained_share(torch.cat(held_out)) if getattr(args, "assistant_only_loss", False) else 1.0
         on_device = (data.to_device(batch, run.world.device) for batch in held_out)
         model.eval()
         own = torch.stack([model(*inputs_and_targets(batch)) for batch in on_device]).mean().item()

@@ -22,14 +22,15 @@ _SHORT_CONTEXT = 64
 
 def loss_checks(trend: LossTrend, args: argparse.Namespace, shape: Shape, start: Start) -> list[Check]:
     # Local text is shuffled whole. A stream comes in the order of its files, which may hold different kinds of text.
-    is_shuffled = not is_on_the_hub(args.dataset)
+    # With answers alone, a sequence may have only a few targets, and so averages out nothing.
+    is_even = not (is_on_the_hub(args.dataset) or getattr(args, "assistant_only_loss", False))
     sequences = start.global_batch * min(args.max_context_width, _SHORT_CONTEXT) // _SHORT_CONTEXT
     balancing = (shape.router_aux_loss_coef or 0) * shape.experts_per_token  # That of an even router.
     return trend.checks(
         shape.vocab_size,
         pretrained=start.pretrained,
         at_chance=start.at_chance and balancing < _SLIGHT_BALANCING_LOSS,
-        draws=max(1, sequences) if is_shuffled else 1,
+        draws=max(1, sequences) if is_even else 1,
     )
 
 
