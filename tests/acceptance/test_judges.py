@@ -53,7 +53,8 @@ def test_512_hosts_of_8_fit_ten_minutes_also_with_faults_to_confirm():
     }
     assert fleet.clock <= 600 and plan.shortest_budget(plan.Fleet(512, 8, False)) < 600
     assert "mlx5_7 on n0511" in result.to_json() and "(switch s003)" in result.to_json()
-    assert len(result.to_json()) < min(8.5 * len(Fleet(64).accept().to_json()), 500_000)
+    # It has the figures of every device, and so grows with the devices, but not with their pairs.
+    assert len(result.to_json()) < min(8.5 * len(Fleet(64).accept().to_json()), 1_000_000)
 
 
 def test_a_fleet_that_is_slow_everywhere_fails_and_blames_no_host():
