@@ -18,7 +18,7 @@ PYTEST := "$(BIN)/python" -m pytest
 INSTALL := tools/install
 SHELL_FILES = git ls-files -z '*.sh' '*.sbatch' '*.pbs' .ci/run 'tests/cluster/*-lab'
 
-.PHONY: demo test test-cluster test-release drill iperf fio simulate simulate-burn-in gpu-proof bench lint render image
+.PHONY: demo test test-cluster test-release drill gates iperf fio simulate simulate-burn-in gpu-proof bench lint render image
 
 demo: $(VENV)/.torch
 	"$(BIN)/seatrial" run ddp -n 2 --device cpu --dataset digits --checkpoint_path '{output_dir}/snapshot.pt'
@@ -36,6 +36,9 @@ test-release: $(VENV)/.test
 
 drill: $(VENV)/.test
 	"$(BIN)/python" -m tests.cluster.drill $(DRILL)
+
+gates: $(VENV)/.test
+	"$(BIN)/python" -m tests.cluster.gates $(GATES)
 
 iperf: $(VENV)/.test
 	"$(BIN)/python" -m tests.cluster.against_iperf

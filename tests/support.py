@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from seatrial.spec.pins import pins
+
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT / "3.test_cases/pytorch"
 DDP, FSDP, PIPELINE = CASES / "ddp/ddp.py", CASES / "FSDP/train.py", CASES / "pipeline/pipeline.py"
@@ -45,6 +47,10 @@ def run(*words, env=None, code=0, timeout=LIMIT, **options):
 
 def seatrial(*words, **options):
     return run(*SEATRIAL, *words, **options)
+
+
+def pinned_torch(variant):
+    return pins().variants[variant].torch["torch"]
 
 
 def has_ended(pid):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.spec.case import cases
+from seatrial.spec.case import cases, find_case
 from seatrial.spec.pins import pins
 from tests.ranks import Job
 from tests.support import CASES, DDP, ROOT, result_of, rows_of, run, seatrial
@@ -60,8 +60,9 @@ def test_nothing_is_unpinned(files):
 
 
 def test_every_case_has_the_shape_and_a_readme():
-    assert {home for _, home in cases()} == {path for path in CASES.iterdir() if path.is_dir()}
-    for case, home in cases():
+    assert {case.home for case in cases()} == {path for path in CASES.iterdir() if path.is_dir()}
+    for case in cases():
+        home = case.home
         for part in (
             case.script,
             "Dockerfile",
@@ -131,7 +132,7 @@ def test_the_cases_use_only_public_names_and_the_docs_have_them_all(files):
 
 
 def test_the_ddp_cases_models_are_those_of_its_case_file():
-    assert list(runpy.run_path(str(DDP))["WIDTHS"]) == cases()[0][0].models
+    assert list(runpy.run_path(str(DDP))["WIDTHS"]) == find_case("ddp").models
 
 
 def test_the_docs_commands_that_need_no_cluster_work(files):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.spec.case import cases
 from tests.support import NOWHERE, ROOT, result_of, run
 
 
@@ -26,23 +27,28 @@ def try_the_commands(bin_dir, *, cases=("ddp", "fsdp")):
     assert "loss" in run(seatrial, "report", cases[0]).stdout
 
 
+def install_the_wheel(venv):
+    """Returns its bin folder. The libraries are borrowed, to save gigabytes. The release test installs them too."""
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", venv, ROOT)
+    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "-q", "--no-deps", *venv.glob("*.whl"))
+    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return venv / "bin"
+
+
 @pytest.mark.cluster
 def test_the_wheel_works_outside_the_checkout():
-    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "dist", ROOT)
-    (wheel,) = Path("dist").glob("*.whl")
+    bin_dir = install_the_wheel(Path("venv").resolve())
+    (wheel,) = Path("venv").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
     assert "seatrial/cases/FSDP/models/llama3_1_70b.toml" in names and not any("/pt/" in name for name in names)
     assert {"seatrial/data/digits/digits.csv.xz", "seatrial/data/digits/README.md"} <= set(names)
+    assert {f"seatrial/cases/{case.home.name}/{case.script}" for case in cases()} <= set(names)
     assert "scikit" not in metadata
     assert "Requires-Dist: torch\n" in metadata and "Requires-Dist: torchvision" not in metadata
-
-    # The libraries are borrowed, to save gigabytes. The release test installs them too.
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--quiet", "--no-deps", wheel)
-    (next(Path("venv/lib").glob("*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    try_the_commands(Path("venv/bin").resolve())
+    try_the_commands(bin_dir)
 
 
 @pytest.mark.release

@@ -243,8 +243,7 @@ def test_strict_fails_on_what_was_not_judged_but_not_on_what_is_absent():
         ("test --baseline pair", "world_size 2, not 1"),
         ("accept --baseline pair", "world_size 2, not 1"),
         ("accept --baseline pair -n 2 --device cuda", "device cpu, not cuda"),
-        ("benchmark --baseline pair --scale 2,4", "no runs on 4 ranks"),
-        ("benchmark --baseline pair -n 2 --model small", "model debug, not small"),
+        ("benchmark --baseline pair", "is a result of test"),
         ("launch --preflight 2 true", "too short"),
     ],
 )
@@ -253,7 +252,7 @@ def test_bad_usage_is_refused_before_anything_is_written(words, message, capsys)
         script(f"{name}.toml", text)
     script("links.toml", "link_bandwidth = 1")
     measured, topology = [Check("a", "PASS", "", speeds={"b": 1})], {"world_size": 2, "device": "cpu"}
-    Result("test", measured, {"model": "debug"}, {}, topology, {"runs": [{"ranks": 2}]}).write(Path("pair"))
+    Result("test", measured, {"model": "debug"}, {}, topology).write(Path("pair"))
     assert main(words.split()) == 2 and message in capsys.readouterr().err and not Path("runs").exists()
 
 

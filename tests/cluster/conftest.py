@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.labs import HERE, NO_BYTECODE, SITE_BASE, Slurm, install
-from tests.support import NOWHERE, ROOT, run
+from tests.cluster.labs import HERE, NO_BYTECODE, SITE_BASE, SITE_TORCH, Slurm, install
+from tests.support import NOWHERE, ROOT, pinned_torch, run
 
 # Two workers run a lane each, with labs of their own. The files of the first are in their order, and take about as long
 # as all the others. Then the last one runs alone, since it judges speeds and has budgets to keep.
@@ -91,7 +91,7 @@ def venv(clone):
     home = clone / "3.test_cases/pytorch/ddp/slurm"
     lend_torch(home / "pt")
     done = run("./0.create-venv.sh", "--cpu", cwd=home, env=NO_BYTECODE | {"TORCH_INDEX_URL": NOWHERE}, timeout=1800)
-    assert "does not answer" in done.stderr and "Ready, with torch 2.14.1" in done.stdout
+    assert "does not answer" in done.stderr and f"Ready, with torch {pinned_torch('cpu')}" in done.stdout
     for script in clone.glob("[34].*/**/slurm/0.create-venv.sh"):
         if script.parent != home and "pt" not in script.parts:
             (script.parent / "pt").symlink_to(home / "pt")
@@ -136,7 +136,7 @@ def site_base(docker, scratch):
     Where pip offers a CPU build of this version, the images also stay small enough to convert quickly.
     """
     context = scratch / "site-base"
-    run(sys.executable, "-m", "pip", "download", "--no-deps", "torch==2.13.0", "--dest", context, timeout=900)
+    run(sys.executable, "-m", "pip", "download", "--no-deps", f"torch=={SITE_TORCH}", "--dest", context, timeout=900)
     # As with NO_BYTECODE. An image's last step imports what a run needs, and so compiles that much.
     (context / "Dockerfile").write_text(
         f"FROM {docker['BASE_IMAGE']}\nCOPY *.whl /\nRUN pip install --no-cache-dir /*.whl\nENV PIP_COMPILE=0\n"

@@ -8,7 +8,7 @@ from tests.support import run, wait_for
 
 HERE = Path(__file__).parent
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-SITE_BASE = "lab/site:1"
+SITE_BASE, SITE_TORCH = "lab/site:1", "2.13.0"
 # Most of an install's time goes into compiling modules that nothing imports. Python compiles the rest as it goes.
 NO_BYTECODE = {"PIP_COMPILE": 0}
 

@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 from seatrial.render.image import build_image
-from tests.cluster.labs import FASHION, SITE_BASE, install
-from tests.support import ROOT, background, free_port, result_of, run, script, serving
+from seatrial.spec.case import cases
+from tests.cluster.labs import FASHION, SITE_BASE, SITE_TORCH, install
+from tests.support import ROOT, background, free_port, pinned_torch, result_of, run, script, serving
 
 
 @pytest.fixture(
     params=[
-        pytest.param(("site_base", "2.13.0"), id="the-bases-torch"),
-        pytest.param(("docker", "2.14.1"), id="the-pinned-torch", marks=pytest.mark.release),
+        pytest.param(("site_base", SITE_TORCH), id="the-bases-torch"),
+        pytest.param(("docker", pinned_torch("cpu")), id="the-pinned-torch", marks=pytest.mark.release),
     ]
 )
 def base(request):
@@ -27,16 +28,17 @@ def base(request):
 
 def test_make_image_builds_every_case_and_two_containers_train_together(base):
     docker, torch = base
+    expected = [f"seatrial-{case.name}:cpu" for case in cases() if "cpu" in case.variants]
     tags = run(
         "make", "--silent", "image", "VARIANT=cpu", f"VENV={sys.prefix}", cwd=ROOT, env=docker, timeout=2000
-    ).stdout.split()[-3:]
-    assert tags == [f"seatrial-{case}:cpu" for case in ("ddp", "fsdp", "pipeline")]
-    below, ddp, fsdp, pipeline = (
+    ).stdout.split()[-len(expected) :]
+    assert tags == expected
+    below, *layers = (
         run("docker", "inspect", "--format={{.RootFS.Layers}}", tag, env=docker).stdout.split()
         for tag in (docker["BASE_IMAGE"], *tags)
     )
     shared = len(below) + 4
-    assert ddp[:shared] == fsdp[:shared] == pipeline[:shared]
+    assert all(each[:shared] == layers[0][:shared] for each in layers)
 
     pod = [
         "docker",
@@ -135,25 +137,27 @@ def test_the_container_job_trains_across_nodes_on_baked_data_and_retries(site_ba
     ).finish()
     result = result_of(job.folder)
     assert (result["verdict"], result["topology"]["hosts"]) == ("PASS", ["node1", "node2"])
-    assert result["versions"]["torch"].startswith("2.13.0")  # The base's own.
+    assert result["versions"]["torch"].startswith(SITE_TORCH)  # The base's own.
 
     flags = ("--auto-retry", "--spares=1", "--dataset=digits", "--total_epochs=2", "--inject=kill:rank=1,step=30")
     result = result_of(slurm.submit("--nodes=3", "3.container-train.sbatch", *flags, cwd=home, env=env).finish().folder)
     assert [each["hosts"] for each in result["attempts"]] == [["node1", "node2"], ["node1", "node3"]]
-    assert result["verdict"] == "PASS" and result["versions"]["torch"].startswith("2.13.0")
+    assert result["verdict"] == "PASS" and result["versions"]["torch"].startswith(SITE_TORCH)
 
     checks = clone / "4.validation_and_observability/1.cluster-acceptance/slurm"
     inside = env | {"CONTAINER_IMAGE": home / "pytorch.sif", "SEATRIAL_VENV": "absent"}
     result = result_of(
         slurm.submit("accept.sbatch", "--only=reach,collectives", cwd=checks, env=inside).finish().folder
     )
-    assert result["summary"]["good_hosts"] == ["node1", "node2"] and result["versions"]["torch"].startswith("2.13.0")
+    assert result["summary"]["good_hosts"] == ["node1", "node2"] and result["versions"]["torch"].startswith(SITE_TORCH)
     assert not [check for check in result["checks"] if check["status"] == "WARN"]
     (home / "pytorch.sif").unlink()
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("choice", "torch"), [("--target=hpto", "2.11.0"), ("--build-arg=VARIANT=cuda", "2.14.1")])
+@pytest.mark.parametrize(
+    ("choice", "torch"), [("--target=hpto", pinned_torch("hpto")), ("--build-arg=VARIANT=cuda", pinned_torch("cuda"))]
+)
 def test_the_gpu_variants_build_on_a_stand_in_base(docker, choice, torch):
     build = (
         "docker",

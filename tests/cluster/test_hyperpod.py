@@ -14,7 +14,7 @@ import yaml
 
 from tests.cluster.labs import HERE
 from tests.manifests import pod_templates, substituted
-from tests.support import CASES, FSDP, NOWHERE, ROOT, background, result_of, rows_of, run, wait_for
+from tests.support import CASES, FSDP, NOWHERE, ROOT, background, pinned_torch, result_of, rows_of, run, wait_for
 
 MANIFEST = CASES / "FSDP/kubernetes/llama3_2_1b-fsdp-hpto.yaml"
 SHRUNK = (
@@ -119,7 +119,7 @@ def test_with_a_folder_per_host_it_completes_with_both_checkpoints(slurm, hpto_v
         operator.start()
         operator.reach("completed")
     result = result_of(f"a/{RUN}")
-    assert result["verdict"] == "PASS" and result["versions"]["torch"].startswith("2.11.0")
+    assert result["verdict"] == "PASS" and result["versions"]["torch"].startswith(pinned_torch("hpto"))
     for folder, node in zip("ab", NODES, strict=True):
         assert [path.name for path in sorted(Path(folder, RUN, "checkpoints").iterdir())] == [
             "step-00000050",

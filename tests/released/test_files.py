@@ -13,7 +13,7 @@ from seatrial.results.changes import changes_since
 from seatrial.results.folder import read_description
 from seatrial.results.metrics import read_rows
 from seatrial.results.result import read_result
-from seatrial.spec.case import Case
+from seatrial.spec.case import CaseFile
 from seatrial.spec.contract import read_contract
 from seatrial.spec.preset import Preset
 from seatrial.spec.records import load
@@ -147,7 +147,7 @@ def test_a_launcher_counts_on_from_the_released_attempts(release):
 @each_release
 def test_toml_files_open(release):
     unpack(release)
-    preset, case = load(Path("toml/llama3_2_1b.toml"), Preset), load(Path("toml/case.toml"), Case)
+    preset, case = load(Path("toml/llama3_2_1b.toml"), Preset), load(Path("toml/case.toml"), CaseFile)
     assert (preset.model.num_layers, preset.model.tie_embeddings, preset.launch.hyperpod) == (16, True, True)
     assert (case.script, [each.rank_multiple for each in case.benchmarks[:2]]) == ("train.py", [1, 2])
     job = seatrial("render", "ddp", "--target", "pbs", "--site", "toml/site.toml").stdout

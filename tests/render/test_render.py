@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from seatrial.cli import main
 from seatrial.render.engine import yaml_text
-from seatrial.spec.pins import pins
+from seatrial.spec.case import cases
+from seatrial.spec.pins import as_requirements, pins
 from tests.manifests import MANIFESTS, VARIABLES, pod_templates, substituted
 from tests.support import CASES, NOWHERE, ROOT, run, script, seatrial, serving, stand_ins
 
@@ -23,6 +24,7 @@ ODD = "a b'c\"d $HOME $(touch pwned) `x` #e: f\nnext 🙂"
 RECORD = (
     f"""exec {sys.executable} -c 'import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))' "$@" """
 )
+PINNED = " ".join(as_requirements(pins().variants["cpu"].torch))
 ALLOCATION = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "n[1-2]"}
 SBATCH_FILES = sorted(ROOT.glob("[34].*/**/slurm/*.sbatch"))
 
@@ -55,7 +57,7 @@ def test_drift_is_shown_and_mended():
 
 
 def test_every_sbatch_file_needs_no_log_folder_and_agrees_on_the_grace_period():
-    assert len(SBATCH_FILES) == 20
+    assert {case.home / "slurm/1.venv-train.sbatch" for case in cases()} < set(SBATCH_FILES)
     for path in SBATCH_FILES:
         text = path.read_text()
         assert "/" not in re.search(r"--output=(\S+)", text)[1] and f"USR1@{pins().grace_seconds}\n" in text
@@ -140,7 +142,7 @@ def test_cpu_wheels_come_from_their_index_if_it_answers():
     python = script("python", f'#!/usr/bin/env bash\n[[ $1 == -c ]] && exec {sys.executable} "$@"\necho "$*"')
     with serving(lambda request: (200, b"", {})) as (url, _):
         assert (
-            f"--index-url {url} torch==2.14.1 torchvision==0.29.1"
+            f"--index-url {url} {PINNED}"
             in run(ROOT / "tools/install/torch.sh", python, "cpu", env={"TORCH_INDEX_URL": url}).stdout
         )
     locked = NOWHERE.replace("//", "//me:password@")
@@ -152,7 +154,7 @@ def test_cpu_wheels_come_from_their_index_if_it_answers():
     )
     assert told.stdout.startswith(f"{locked} | -m pip install torch==")
     done = run(ROOT / "tools/install/torch.sh", python, "cpu", env={"TORCH_INDEX_URL": NOWHERE})
-    assert "does not answer" in done.stderr and done.stdout == "-m pip install torch==2.14.1 torchvision==0.29.1\n"
+    assert "does not answer" in done.stderr and done.stdout == f"-m pip install {PINNED}\n"
 
 
 def test_users_text_stays_text_in_shell_and_yaml():
@@ -245,7 +247,7 @@ def test_a_container_job_mounts_its_caches_and_retries_from_outside():
     env = {"CONTAINER_IMAGE": "my.sqsh", "HF_HOME": Path("h f").resolve(), "XDG_CACHE_HOME": None}
     words, _ = run_sbatch(CASES / "ddp/slurm/3.container-train.sbatch", "--auto-retry=0", env=env, enroot="")
     mounts = next(word for word in words if word.startswith("--container-mounts="))
-    assert all(f",{path}:{path}" in mounts for path in (env["HF_HOME"], Path("cache").resolve()))
+    assert mounts == f"--container-mounts={Path.cwd()}:{Path.cwd()}" and env["HF_HOME"].is_dir()
     inside = words[words.index("/opt/seatrial/bin/python") :]
     assert inside[1:6] == ["-m", "seatrial.launch.keeper", "--", "/opt/seatrial/bin/python", "/workspace/ddp.py"]
 
@@ -287,7 +289,7 @@ def test_impossible_launch_files_are_refused(words, message, capsys):
 
 
 def test_shipped_manifests():
-    assert len(MANIFESTS) == 23
+    assert {case.home / f"kubernetes/{case.name}-job.yaml" for case in cases()} < set(MANIFESTS)
     for path in MANIFESTS:
         assert set(re.findall(r"\$\{?(\w+)", path.read_text())) | {"HF_TOKEN"} == set(VARIABLES), path
         text = substituted(path)

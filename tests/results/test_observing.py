@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""History, trackers, metrics, profiles, reports and the benchmark."""
+"""History, trackers, metrics, profiles and reports."""
 
 import base64
 import html
@@ -23,7 +23,7 @@ from seatrial.results.result import Check, Result
 from seatrial.spec.hardware import published_peak_flops
 from seatrial.training.profiler import covered
 from tests.ranks import Job
-from tests.support import DDP, FSDP, NOWHERE, free_port, result_of, rows_of, script, seatrial, serving, wait_for
+from tests.support import DDP, FSDP, NOWHERE, free_port, result_of, rows_of, seatrial, serving, wait_for
 
 DIGITS = (DDP, "--device=cpu", "--dataset=digits", "--checkpoint_path={output_dir}/s.pt", "--output_dir=out")
 LLAMA = (FSDP, "--device=cpu", "--bf16=0", "--hidden_width=32", "--max_context_width=16", "--output_dir=out")
@@ -264,49 +264,3 @@ def test_a_terminal_shows_progress():
         [sys.executable, "-c", code], stderr=theirs, env=os.environ | {"TERM": "xterm"}, timeout=60, check=True
     )
     assert re.search(rb"tokenising.*50%", os.read(ours, 1 << 16))
-
-
-@pytest.mark.cluster
-@pytest.mark.timeout(600)
-def test_the_benchmark_goes_on_past_failures_and_flags_regressions():
-    fast = Result(
-        "benchmark",
-        [Check("fsdp x1", "PASS", "", speeds={"tokens/s": 1e12})],
-        {"model": "debug"},
-        topology={"device": "cpu"},
-    )
-    fast.write(Path("earlier"))
-    killing = "import os, sys\nif sys.orig_argv[1].endswith('ddp.py'):\n    os.kill(os.getpid(), 9)\n"
-    done = seatrial(
-        "benchmark",
-        "--scale=1,2",
-        "--baseline=earlier",
-        "--output_dir=out",
-        "--",
-        "--device=cpu",
-        env={"PYTHONPATH": script("site/sitecustomize.py", killing).parent},
-        code=1,
-        timeout=500,
-    )
-    result = result_of("out")
-    runs = {(run["name"], run["ranks"]): run for run in result["summary"]["runs"]}
-    assert {name: (runs[name, 1]["verdict"], runs[name, 2]["verdict"]) for name, _ in runs} == {
-        "ddp": ("FAIL", "FAIL"),
-        "fsdp": ("PASS", "PASS"),
-        "fsdp-tp": ("SKIP", "PASS"),
-        "fsdp-cp": ("SKIP", "PASS"),
-        "fsdp-ep": ("SKIP", "SKIP"),
-        "pipeline": ("PASS", "PASS"),
-    }
-    assert runs["fsdp", 2]["efficiency"] == pytest.approx(
-        runs["fsdp", 2]["throughput"] / runs["fsdp", 1]["throughput"] / 2
-    )
-    assert (
-        "measured matmul peak" in runs["fsdp", 2]["mfu_basis"]
-        and result["by_name"]["fsdp x1 against baseline"]["status"] == "FAIL"
-    )
-    assert (
-        "| fsdp-tp | 2 | PASS |" in Path("out/summary.md").read_text()
-        and "fsdp-tp" in done.stdout
-        and "fsdp-tp-2" in Path("out/report.html").read_text()
-    )

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from seatrial import distributed
     from seatrial.base.errors import UsageError
-    from seatrial.distributed.runtime import get_torch_device_type, setup_torch, world
+    from seatrial.distributed.runtime import (
+        cleanup,
+        get_local_rank,
+        get_rank,
+        get_torch_device_type,
+        get_world_size,
+        setup_torch,
+        world,
+    )
+    from seatrial.distributed.shortcuts import get_logger, get_torch_device, synchronize, wrap_model
     from seatrial.results.result import Check
     from seatrial.training.checkpointer import Checkpointer
     from seatrial.training.history import History
@@ -22,12 +31,20 @@ __all__ = [
     "History",
     "Run",
     "UsageError",
+    "cleanup",
     "distributed",
+    "get_local_rank",
+    "get_logger",
+    "get_rank",
+    "get_torch_device",
     "get_torch_device_type",
+    "get_world_size",
     "profile",
     "setup_torch",
     "start_run",
+    "synchronize",
     "world",
+    "wrap_model",
 ]
 
 _HOMES = {
@@ -36,11 +53,19 @@ _HOMES = {
     "History": "training.history",
     "Run": "training.loop",
     "UsageError": "base.errors",
+    "cleanup": "distributed.runtime",
+    "get_local_rank": "distributed.runtime",
+    "get_logger": "distributed.shortcuts",
+    "get_rank": "distributed.runtime",
+    "get_torch_device": "distributed.shortcuts",
     "get_torch_device_type": "distributed.runtime",
+    "get_world_size": "distributed.runtime",
     "profile": "training.profiler",
     "setup_torch": "distributed.runtime",
     "start_run": "training.loop",
+    "synchronize": "distributed.shortcuts",
     "world": "distributed.runtime",
+    "wrap_model": "distributed.shortcuts",
 }
 
 

@@ -58,6 +58,8 @@ class JobContext(msgspec.Struct, frozen=True, omit_defaults=True, rename=variabl
     run_id: str | None = None
     output_dir: str | None = None
     """The run's folder, once an earlier attempt has named it."""
+    benchmark_dir: str | None = None
+    """The run's folder, whatever the script names: a benchmark must not resume a real run, nor train it on."""
     attempt: _Count = 0
     """Retries by our launcher before this start."""
     exclude: str = ""

@@ -29,18 +29,20 @@ RUN /opt/seatrial/bin/pip install --no-deps /opt/source
 # Any uid may run this: it needs a name, and folders that it can write.
 ENV PATH=/opt/seatrial/bin:$PATH USER=seatrial XDG_CACHE_HOME=/tmp/.cache PYTHONUNBUFFERED=1
 WORKDIR /workspace
-COPY 3.test_cases/pytorch/ddp/ddp.py ./
+COPY 3.test_cases/pytorch/ddp ./
+RUN seatrial install /workspace
 # --build-arg BAKE_DATA=mnist puts the data into the image, for offline nodes.
 ARG BAKE_DATA SEATRIAL_MNIST_MIRROR
 ENV SEATRIAL_BAKED_DATA=/opt/data
 RUN [ -e /run/secrets/arguments ] || case "$SEATRIAL_MNIST_MIRROR" in \
       *://*@*) echo "The image would keep the password in a build argument. Build it with: seatrial image"; exit 1 ;; \
     esac; \
-    [ -z "$BAKE_DATA" ] || seatrial prepare ddp --dataset "$BAKE_DATA" --data_dir /opt/data
-RUN chmod 1777 . && python ddp.py --help >/dev/null && \
+    [ -z "$BAKE_DATA" ] || seatrial prepare /workspace --dataset "$BAKE_DATA" --data_dir /opt/data
+RUN chmod 1777 . && \
+    python ddp.py --help >/dev/null && \
     MLFLOW_DISABLE_TELEMETRY=true python -c "import datasets, mlflow, tokenizers, torch; print('torch', torch.__version__)" && \
     rm -rf /tmp/.cache /tmp/torchinductor_*
-CMD ["seatrial", "run", "ddp"]
+CMD ["seatrial", "run", "/workspace"]
 
 FROM ${BASE_IMAGE:-public.ecr.aws/hpc-cloud/nccl-tests:cuda13.0.2-efa1.48.0-ofiv1.19.0-ncclv2.30.4-1-testsv2.18.3} AS cuda
 ARG TORCH_INDEX_URL PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS
@@ -65,18 +67,20 @@ RUN /opt/seatrial/bin/pip install --no-deps /opt/source
 # Any uid may run this: it needs a name, and folders that it can write.
 ENV PATH=/opt/seatrial/bin:$PATH USER=seatrial XDG_CACHE_HOME=/tmp/.cache PYTHONUNBUFFERED=1
 WORKDIR /workspace
-COPY 3.test_cases/pytorch/ddp/ddp.py ./
+COPY 3.test_cases/pytorch/ddp ./
+RUN seatrial install /workspace
 # --build-arg BAKE_DATA=mnist puts the data into the image, for offline nodes.
 ARG BAKE_DATA SEATRIAL_MNIST_MIRROR
 ENV SEATRIAL_BAKED_DATA=/opt/data
 RUN [ -e /run/secrets/arguments ] || case "$SEATRIAL_MNIST_MIRROR" in \
       *://*@*) echo "The image would keep the password in a build argument. Build it with: seatrial image"; exit 1 ;; \
     esac; \
-    [ -z "$BAKE_DATA" ] || seatrial prepare ddp --dataset "$BAKE_DATA" --data_dir /opt/data
-RUN chmod 1777 . && python ddp.py --help >/dev/null && \
+    [ -z "$BAKE_DATA" ] || seatrial prepare /workspace --dataset "$BAKE_DATA" --data_dir /opt/data
+RUN chmod 1777 . && \
+    python ddp.py --help >/dev/null && \
     MLFLOW_DISABLE_TELEMETRY=true python -c "import datasets, mlflow, tokenizers, torch; print('torch', torch.__version__)" && \
     rm -rf /tmp/.cache /tmp/torchinductor_*
-CMD ["seatrial", "run", "ddp"]
+CMD ["seatrial", "run", "/workspace"]
 
 # These names are the error message for a wrong VARIANT. No registry is asked for a name with two dots.
 FROM cpu AS variant_must_be_cpu_or_cuda..cpu

@@ -29,11 +29,13 @@ RUN /opt/seatrial/bin/pip install --no-deps /opt/source
 # Any uid may run this: it needs a name, and folders that it can write.
 ENV PATH=/opt/seatrial/bin:$PATH USER=seatrial XDG_CACHE_HOME=/tmp/.cache PYTHONUNBUFFERED=1
 WORKDIR /pipeline
-COPY 3.test_cases/pytorch/pipeline/pipeline.py ./
-RUN chmod 1777 . && python pipeline.py --help >/dev/null && \
+COPY 3.test_cases/pytorch/pipeline ./
+RUN seatrial install /pipeline
+RUN chmod 1777 . && \
+    python pipeline.py --help >/dev/null && \
     MLFLOW_DISABLE_TELEMETRY=true python -c "import datasets, mlflow, tokenizers, torch; print('torch', torch.__version__)" && \
     rm -rf /tmp/.cache /tmp/torchinductor_*
-CMD ["seatrial", "run", "pipeline"]
+CMD ["seatrial", "run", "/pipeline"]
 
 FROM ${BASE_IMAGE:-public.ecr.aws/hpc-cloud/nccl-tests:cuda13.0.2-efa1.48.0-ofiv1.19.0-ncclv2.30.4-1-testsv2.18.3} AS cuda
 ARG TORCH_INDEX_URL PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS
@@ -58,11 +60,13 @@ RUN /opt/seatrial/bin/pip install --no-deps /opt/source
 # Any uid may run this: it needs a name, and folders that it can write.
 ENV PATH=/opt/seatrial/bin:$PATH USER=seatrial XDG_CACHE_HOME=/tmp/.cache PYTHONUNBUFFERED=1
 WORKDIR /pipeline
-COPY 3.test_cases/pytorch/pipeline/pipeline.py ./
-RUN chmod 1777 . && python pipeline.py --help >/dev/null && \
+COPY 3.test_cases/pytorch/pipeline ./
+RUN seatrial install /pipeline
+RUN chmod 1777 . && \
+    python pipeline.py --help >/dev/null && \
     MLFLOW_DISABLE_TELEMETRY=true python -c "import datasets, mlflow, tokenizers, torch; print('torch', torch.__version__)" && \
     rm -rf /tmp/.cache /tmp/torchinductor_*
-CMD ["seatrial", "run", "pipeline"]
+CMD ["seatrial", "run", "/pipeline"]
 
 # These names are the error message for a wrong VARIANT. No registry is asked for a name with two dots.
 FROM cpu AS variant_must_be_cpu_or_cuda..cpu

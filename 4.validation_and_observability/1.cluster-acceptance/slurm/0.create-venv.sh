@@ -28,6 +28,7 @@ packages=(
   matplotlib==3.10.9
   msgspec==0.23.0
   nvidia-ml-py==13.620.70
+  packaging==26.4
   plotext==5.3.2
   prometheus-client==0.27.0
   psutil==7.2.2

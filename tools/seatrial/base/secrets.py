@@ -67,7 +67,7 @@ def redact_all(value: Any) -> Any:
 
     def copy(part: Any) -> Any:
         if isinstance(part, dict):
-            return {key: _BLANK if _SECRET_NAME.search(str(key)) else copy(item) for key, item in part.items()}
+            return {key: _BLANK if _is_secret(str(key), item) else copy(item) for key, item in part.items()}
         if isinstance(part, list | tuple):
             hidden = dict(_secret_arguments(part)) if all(isinstance(item, str) for item in part) else {}
             return [
@@ -76,6 +76,11 @@ def redact_all(value: Any) -> Any:
         return part if part is None or isinstance(part, int | float) else _redact(str(part), secrets)
 
     return copy(value)
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    """A figure such as `seconds_per_token` is none."""
+    return bool(_SECRET_NAME.search(name)) and not isinstance(value, float)
 
 
 def _redact(text: str, secrets: Sequence[str]) -> str:

@@ -1,78 +1,90 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Run every case in turn, and end in one summary. Flags after -- go to each case."""
+"""Measure cases, and fail what is worse than in a baseline. Flags after -- go to each case."""
 
 import contextlib
+import sys
 from pathlib import Path
 
-from seatrial.base.console import print_table, say
-from seatrial.base.files import write_atomically
-from seatrial.base.flags import Parser, comma_list, integer, split_at_dashes, value_of
+from seatrial.base.console import say
+from seatrial.base.errors import UsageError
+from seatrial.base.flags import Parser, comma_list, integer, number, split_at_dashes, value_of
+from seatrial.benchmark import plan, verdict
+from seatrial.benchmark.runner import FEWEST_REPEATS, MOST_REPEATS, Repeats, Runner
+from seatrial.benchmark.views import summary_of
 from seatrial.cli.launching import prepare_hosts
-from seatrial.launch.benchmark import run_benchmarks, scaled_placements
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
-from seatrial.launch.system import has_device_files
-from seatrial.results.baseline import (
-    add_baseline_options,
-    compare_speeds,
-    read_baseline,
-    require_comparable,
-    require_scales,
-)
 from seatrial.results.folder import fresh_verdict, new_run_id, unused_folder
-from seatrial.results.report.page import html_page
-from seatrial.results.report.runs import read_runs
-from seatrial.results.report.tables import benchmark_table, markdown
+from seatrial.results.report.tables import Section
+from seatrial.results.report.terminal import show_sections
 from seatrial.results.result import Result
-from seatrial.spec.preset import find_preset
-
-_ON_ACCELERATORS = "medium"  # It fits 16 GiB unsharded. `debug` would measure only how fast kernels are launched.
+from seatrial.spec.case import cases, find_case
 
 
 def main(words: list[str]) -> int:
-    parser = Parser("seatrial benchmark", description=__doc__)
-    sizes = f"a size from debug to xxxl, or another preset (default: {_ON_ACCELERATORS} on accelerators, else debug)"
-    parser.add_argument("--model", help=sizes)
-    parser.add_argument(
-        "--scale",
-        type=comma_list(integer(1, 100_000)),
-        default=[],
-        metavar="1,2,4",
-        help="node counts; on one host, rank counts",
-    )
-    parser.add_argument("--output_dir", type=Path, help="default: runs/benchmark-<job id or time>")
-    add_baseline_options(parser)
-    add_launch_options(parser)
-    own, case_flags = split_at_dashes(words)
-    args = parser.parse(own)
-    session, baseline = Session(LaunchOptions.of(args)), read_baseline(args)
-    find_preset(model := args.model or _default_model(session, baseline, case_flags))
-    require_comparable(baseline, model=model, device=(value_of("--device", case_flags) or "auto").lower())
-    require_scales(baseline, [placement.world_size for placement in scaled_placements(session, args.scale)])
-    folder = args.output_dir or unused_folder("benchmark", new_run_id(session.system.scheduler.job_id))
-    with session, contextlib.nullcontext() if args.dry_run else fresh_verdict(folder):
-        prepare_hosts(session, case_flags)
-        placements = scaled_placements(session, args.scale)
-        result, stop_code = run_benchmarks(session, placements, model, case_flags, folder)
-    if args.dry_run:
-        return 0
+    own, flags = split_at_dashes(words)
+    args = _parser().parse(own)
+    if args.margin is not None and not args.baseline:
+        raise UsageError("--margin is the drop that --baseline allows, so it needs that option too")
+    if value_of("--output_dir", flags):
+        raise UsageError("each run has a folder of its own, so give --output_dir before --")
+    chosen = [find_case(reference) for reference in args.cases] or cases()
+    session = Session(LaunchOptions.of(args))
+    baseline = verdict.read_baseline(args.baseline) if args.baseline else None
+    if args.model:
+        plan.require_model(chosen, args.model)
+    model = args.model or (baseline.result.config.get("model") if baseline else None)
+    planned = plan.plan_runs(session, chosen, args.scale, model, flags)
     if baseline:
-        result.checks += compare_speeds(result, baseline, args.margin)
-    result.write(folder)
-    table = benchmark_table(result.summary["runs"])
-    write_atomically(folder / "summary.md", f"# seatrial benchmark: {result.verdict}\n\n{markdown(table)}")
-    write_atomically(folder / "report.html", html_page(read_runs([folder])))
-    print_table(table[0], table[1:])
-    say(f"\nAlso in {folder}: summary.md and report.html\n")
-    result.show(folder)
-    return stop_code or result.exit_code
+        plan.foresee(planned, baseline.runs)
+    folder = args.output_dir or unused_folder("benchmark", new_run_id(session.system.scheduler.job_id))
+    placement = session.placement
+    with session, fresh_verdict(folder) if placement.leads and not args.dry_run else contextlib.nullcontext():
+        prepare_hosts(session, flags)
+        planned = plan.plan_runs(session, chosen, args.scale, model, flags)  # A preflight may have replaced hosts.
+        runner = Runner(session, planned, folder, sys.stderr if args.json else None)
+        if args.dry_run:
+            say("\n".join(runner.lines()))
+            return 0
+        in_lockstep = bool(placement.rendezvous and placement.rendezvous.nodes > 1)
+        runner.run_all(Repeats(args.repeats, baseline.runs if baseline else [], args.margin, in_lockstep))
+        if not placement.leads:
+            say("The verdict is in the log of node 0.")
+            return runner.stop.exit_code if runner.stop else 0
+        now = runner.measured(flags)
+        verdict.conclude(now, baseline, args.margin, strict=args.strict)
+        sections = summary_of(now, baseline, args.margin)
+        verdict.write_files(now, sections, folder)
+    _show(now.result, sections, folder, as_json=args.json)
+    return runner.stop.exit_code if runner.stop else now.result.exit_code
 
 
-def _default_model(session: Session, baseline: Result | None, case_flags: list[str]) -> str:
-    if baseline and "model" in baseline.config:  # Only the same model's speeds can be compared.
-        return str(baseline.config["model"])
-    has_accelerators = session.system.accelerators or has_device_files()
-    return (
-        _ON_ACCELERATORS if has_accelerators and (value_of("--device", case_flags) or "").lower() != "cpu" else "debug"
-    )
+def _show(result: Result, sections: list[Section], folder: Path, *, as_json: bool) -> None:
+    if as_json:
+        say(result.to_json().rstrip())
+        return
+    show_sections(
+        [section for section in reversed(sections) if section[0] != "What stayed"]
+    )  # The worst stays in view.
+    say(f"Also in {folder}: summary.md, report.html and junit.xml")
+    result.show_verdict(folder)
+
+
+def _parser() -> Parser:
+    parser = Parser("seatrial benchmark", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help="cases' folders, or names of shipped ones (default: all of those)")
+    sizes = f"for cases that take it (default: the baseline's; {plan.ON_ACCELERATORS} on accelerators, else debug)"
+    add("--model", help=sizes)
+    scales = "node counts; on one host, rank counts"
+    add("--scale", type=comma_list(integer(1, 100_000)), default=[], metavar="1,2,4", help=scales)
+    repeats = f"of each run (default: {FEWEST_REPEATS}, and up to {MOST_REPEATS} while there is doubt)"
+    add("--repeats", type=integer(1, 1000), metavar="N", help=repeats)
+    add("--baseline", type=Path, metavar="RESULT", help="an earlier benchmark's folder or result.json")
+    add("--margin", type=number(0, 0.99), help="the drop in throughput that passes (default: by the repeats' spread)")
+    add("--json", action="store_true", help="print result.json in place of the summary")
+    add("--strict", action="store_true", help="also fail on a warning")
+    add("--output_dir", type=Path, help="default: runs/benchmark-<job id or time>")
+    add_launch_options(parser)
+    return parser

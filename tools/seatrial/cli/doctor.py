@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Can a job start here? In an allocation, every host is probed. It needs no process group."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from seatrial.acceptance.driver import Driver
@@ -24,7 +25,7 @@ def main(words: list[str]) -> int:
     add_host_options(parser)
     args = parser.parse(words)
     waivers = checking.contract_of(args).waivers
-    options = LaunchOptions(args.nodes, 1, args.hostfile, args.launcher, local=args.local)
+    options = replace(LaunchOptions.of(args), nproc_per_node=1)
     with Session(checking.with_hook_in_mind(options)) as session:
         plan, expected = Plan("doctor", [], args.timeout), Expectations(Contract(waivers=waivers), strict=args.strict)
         driver = Driver(

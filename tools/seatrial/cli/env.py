@@ -10,12 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from seatrial.base.console import say
+from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser
 from seatrial.base.secrets import redact_all
 from seatrial.cluster.machine import read_machine
 from seatrial.cluster.ranks import detect_ranks, master_address, master_port
 from seatrial.cluster.sites import detect_site, site_variables
 from seatrial.launch.system import System, system_of
+from seatrial.render.engine import render
 
 
 def main(words: list[str]) -> int:
@@ -23,8 +25,14 @@ def main(words: list[str]) -> int:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
     form.add_argument("--shell", action="store_true", help='for: eval "$(seatrial env --shell)"')
+    parser.add_argument("--container", action="store_true", help="with --shell: the set-up of a container job")
     args = parser.parse(words)
+    if args.container and not args.shell:
+        raise UsageError("--container chooses what --shell prints, so it needs that option too")
     system = system_of(dict(os.environ), read_machine())
+    if args.container:
+        say(render("site.sh", site=system.site))
+        return 0
     if args.shell:
         say("\n".join(_shell_lines(system)))
         return 0

@@ -5,14 +5,16 @@
 from seatrial.base.console import say
 from seatrial.base.errors import UsageError, unknown
 from seatrial.base.flags import Parser
+from seatrial.render.context import build_context
 from seatrial.render.image import build_image, image_tag
-from seatrial.spec.case import CASES_IN_CHECKOUT, cases, find_case, require_checkout
+from seatrial.spec.case import CASE_FILE, cases, find_case
 from seatrial.spec.pins import pins
 
 
 def main(words: list[str]) -> int:
     parser = Parser("seatrial image", description=__doc__)
-    parser.add_argument("case", nargs="?", metavar="CASE", help="default: every case that has the variant")
+    about = "a case's folder, or the name of a shipped one (default: every shipped one that has the variant)"
+    parser.add_argument("case", nargs="?", metavar="CASE", help=about)
     parser.add_argument(
         "--variant", type=str.lower, default="cuda", help=f"{', '.join(pins().variants)} (default: cuda)"
     )
@@ -22,13 +24,17 @@ def main(words: list[str]) -> int:
     args = parser.parse(words)
     if args.variant not in pins().variants:
         raise unknown("variant", args.variant, pins().variants)
-    root = require_checkout("building an image")
-    chosen = [find_case(args.case, root / CASES_IN_CHECKOUT)] if args.case else cases(root / CASES_IN_CHECKOUT)
-    buildable = [(case, home) for case, home in chosen if args.variant in case.variants]
+    chosen = [find_case(args.case)] if args.case else cases()
+    if chosen[0].is_lone_script:
+        raise UsageError(
+            f'an image holds a whole case. Give {args.case} a folder with a {CASE_FILE}: script = "{chosen[0].script}"'
+        )
+    buildable = [case for case in chosen if args.variant in case.variants]
     if not buildable:
-        raise UsageError(f"{args.case} has no {args.variant} image. Choose from: {', '.join(chosen[0][0].variants)}.")
-    for case, home in buildable:
+        raise UsageError(f"{args.case} has no {args.variant} image. Choose from: {', '.join(chosen[0].variants)}.")
+    for case in buildable:
         tag = image_tag(case.name, args.variant)
-        build_image(root, home / "Dockerfile", tag, args.variant, args.build_arg)
+        with build_context(case) as context:
+            build_image(context, context / "Dockerfile", tag, args.variant, args.build_arg)
         say(tag)
     return 0

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from seatrial.cluster.machine import Machine
 from seatrial.cluster.schedulers import Scheduler
 from seatrial.cluster.variables import Env
+from seatrial.spec.hardware import Instance
 from seatrial.spec.site import GENERIC, Site, load_sites, named_site
 
 # FI_EFA_USE_DEVICE_RDMA is left to libfabric, which knows: forcing it on aborts on g5.
@@ -27,6 +28,11 @@ def detect_site(env: Env, machine: Machine, scheduler: Scheduler) -> tuple[Site,
         if clues:
             return site, clues[0]
     return GENERIC, "no site matched"
+
+
+def own_instances(env: Env) -> dict[str, Instance]:
+    """The instance types of the site that the user has named."""
+    return named_site(env["SEATRIAL_SITE"]).instances if env.get("SEATRIAL_SITE") else {}
 
 
 def site_variables(site: Site, machine: Machine, env: Env) -> dict[str, str]:

@@ -5,11 +5,13 @@
 import atexit
 import contextlib
 import os
+import random
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -65,13 +67,23 @@ _watchdog: Watchdog | None = None
 _cpu_group: Any = None
 
 
-def setup_torch(device: str = "auto", timeout: float | None = None) -> int:
-    """Join the job and return this process's rank. A second call changes nothing.
+def setup_torch(device: str = "auto", timeout: float | None = None, *, seed: int | None = None) -> int:
+    """Join the job and return this process's rank. A second call only seeds.
 
     `device` is auto, cpu, cuda or xpu. A rank that keeps the others waiting for `timeout` seconds
-    ends the job, by name. A process group that the script has made is adopted.
+    ends the job, by name. A process group that the script has made is adopted. Each rank is seeded with `seed`
+    plus its rank, so that they draw different data and dropout masks.
     """
-    return join_job(device, timeout, may_idle_gpus=False)
+    rank = join_job(device, timeout, may_idle_gpus=False)
+    if seed is not None:
+        seed_everything(seed + rank)
+    return rank
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def join_job(device: str, timeout: float | None, *, may_idle_gpus: bool) -> int:
@@ -181,11 +193,21 @@ def cpu_group() -> Any:
     return _cpu_group
 
 
-def own_rank() -> int:
-    """Also before `setup_torch()`."""
+def get_rank() -> int:
+    """Also before `setup_torch()`, as are the next two."""
     if _world is not None:
         return _world.rank
     return dist.get_rank() if dist.is_initialized() else detect_ranks(os.environ).rank
+
+
+def get_world_size() -> int:
+    if _world is not None:
+        return _world.size
+    return dist.get_world_size() if dist.is_initialized() else detect_ranks(os.environ).size
+
+
+def get_local_rank() -> int:
+    return _world.local_rank if _world is not None else detect_ranks(os.environ).local_rank
 
 
 def world() -> World:
@@ -215,6 +237,8 @@ def describe_world() -> tuple[dict[str, Any], dict[str, Any]]:
     """Versions and topology, for a result."""
     here = world()
     versions = {"torch": str(torch.__version__), "cuda": torch.version.cuda, "rocm": torch.version.hip}
+    if here.backend == "nccl":
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     topology = {
         "scheduler": detect_scheduler(os.environ, here.host).name,
         "hosts": list(dict.fromkeys(here.hosts)),
@@ -263,6 +287,13 @@ def _user_set_threads() -> bool:
         with contextlib.suppress(psutil.Error):
             return "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
     return True
+
+
+def cleanup() -> None:
+    """Leave the job now. Otherwise that happens at exit."""
+    if _watchdog is not None:
+        atexit.unregister(_leave)
+        _leave(own_group=True)
 
 
 def _leave(*, own_group: bool) -> None:

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """A whole job: one attempt after another, until one succeeds or no retry could help."""
 
+import contextlib
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import msgspec
 
 from seatrial.base import flags
 from seatrial.base.console import say, tell
+from seatrial.base.errors import UsageError
 from seatrial.base.status import print_failure
 from seatrial.cluster.variables import job_context
 from seatrial.launch import record, recovery
@@ -20,8 +22,9 @@ from seatrial.launch.session import Session, Task
 from seatrial.protocol import JobContext, Kind
 from seatrial.results.folder import default_folders, new_run_id
 from seatrial.results.result import Result
-from seatrial.spec.case import cases
+from seatrial.spec.case import Case, find_case
 from seatrial.spec.pins import pins
+from seatrial.spec.requirements import require_installed
 
 
 @dataclass(frozen=True)
@@ -119,20 +122,32 @@ class Job:
             tell(text)
 
 
-def launch(
-    session: Session, command: Sequence[str], case: str | None = None, placement: Placement | None = None
-) -> int:
-    """Run `command` as every rank of a job, say how it ended, and return its exit code."""
-    inherited, retries = job_context(session.system.env), session.options.auto_retry
+def case_command(session: Session, case: Case) -> list[str]:
+    """What starts its script: in its image, or in this environment, which must then have what it requires."""
+    if session.system.container:
+        return [session.system.python, str(case.script_path) if case.is_lone_script else case.script_in_image]
+    require_installed(case)
+    return [session.system.python, str(case.script_path)]
+
+
+def task_of(session: Session, command: Sequence[str], case: Case | None) -> Task:
+    inherited = job_context(session.system.env)
     context = JobContext(run_id=inherited.run_id, output_dir=inherited.output_dir, attempt=inherited.attempt)
-    patience = session.options.patience or _patience(command, case)
-    task = Task(command, placement or session.placement, patience=patience, context=context, auto_resume=not retries)
+    patience = session.options.patience or _patience(command, case or _case_in(command))
+    return Task(
+        command, session.placement, patience=patience, context=context, auto_resume=not session.options.auto_retry
+    )
+
+
+def launch(session: Session, command: Sequence[str], case: Case | None = None) -> int:
+    """Run `command` as every rank of a job, say how it ended, and return its exit code."""
+    task, retries = task_of(session, command, case), session.options.auto_retry
     if session.options.dry_run:
         say(str(session.line(task)))
         return 0
     if retries and (warning := session.system.scheduler.prepare_for_retries()):
         tell(f"warning: {warning}")
-    job = Job(session, task, retries, case)
+    job = Job(session, task, retries, case.name if case else None)
     outcome = job.run()
     _show(outcome)
     job.start_over_if_due()
@@ -154,14 +169,18 @@ def _show(outcome: Outcome) -> None:
         result.show(outcome.folder)
 
 
-def _patience(command: Sequence[str], case: str | None) -> float:
-    """A shipped case's `--timeout` is ours too. In any other command it may mean anything."""
-    is_ours = case or any(
-        word in (f"{each.image_dir}/{each.script}", str(home / each.script))
-        for each, home in cases()
-        for word in command[:2]
-    )
+def _case_in(command: Sequence[str]) -> Case | None:
+    """A manifest launches a case by its script."""
+    for script in (Path(word) for word in command[:2] if word.endswith(".py")):
+        with contextlib.suppress(UsageError):  # Most scripts are no case.
+            if (case := find_case(str(script.absolute().parent))).script_path == script.resolve():
+                return case
+    return None
+
+
+def _patience(command: Sequence[str], case: Case | None) -> float:
+    """The `--timeout` of the standard flags is ours too. In any other command it may mean anything."""
     try:
-        return flags.SECONDS((is_ours and flags.value_of("--timeout", command)) or "")
+        return flags.SECONDS((flags.value_of("--timeout", command) or "") if case and case.standard_flags else "")
     except ArgumentTypeError:  # Absent, or the case's own business to refuse.
         return pins().timeout_seconds

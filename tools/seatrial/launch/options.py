@@ -5,7 +5,7 @@
 import argparse
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from seatrial.base.flags import DURATION, Parser, duration, integer
@@ -25,6 +25,8 @@ LAUNCHERS = tuple(dict.fromkeys([*(kind.launcher for kind in SCHEDULERS if kind.
 class LaunchOptions:
     nodes: int | None = None
     nproc_per_node: int | None = None
+    nproc: int | None = field(default=None, kw_only=True)
+    """Ranks in all."""
     hostfile: Path | None = None
     launcher: str | None = None
     cpu_bind: str = "auto"
@@ -40,7 +42,7 @@ class LaunchOptions:
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> "LaunchOptions":
-        return cls(**{field.name: getattr(args, field.name) for field in fields(cls) if field.name in args})
+        return cls(**{each.name: getattr(args, each.name) for each in fields(cls) if each.name in args})
 
 
 def add_host_options(parser: Parser) -> "argparse._ArgumentGroup":
@@ -49,6 +51,8 @@ def add_host_options(parser: Parser) -> "argparse._ArgumentGroup":
     add("--nodes", type=integer(1, MAX_HOSTS), metavar="N", help="hosts to use (default: all but the spares)")
     add("--hostfile", type=Path, metavar="FILE", help="hosts, one a line: host, host:4 or host slots=4")
     add("--launcher", type=str.lower, choices=LAUNCHERS, help="default: by scheduler and site")
+    about = "one of the words between srun and a rank that put it into its image"
+    add("--container", action="append", default=[], metavar="WORD", help=about)
     return group
 
 
@@ -93,6 +97,13 @@ def add_launch_options(parser: Parser, *, retries: bool = True) -> None:
         add("--patience", type=duration, metavar="TIME", help="how long a host may be absent or silent (default: 10m)")
 
 
+def add_ezpz_options(parser: Parser) -> None:
+    add = parser.add_argument_group("as ezpz spells them").add_argument
+    add("--nproc", "-np", type=integer(1, MAX_HOSTS * MAX_RANKS_PER_NODE), metavar="N", help="ranks in all")
+    add("-ppn", "--ppn", dest="nproc_per_node", type=integer(1, MAX_RANKS_PER_NODE), metavar="N", help="our -n")
+    add("-nh", "--nhosts", dest="nodes", type=integer(1, MAX_HOSTS), metavar="N", help="our --nodes")
+
+
 def split_words(parser: Parser, words: Sequence[str], *, anywhere: bool) -> tuple[list[str], list[str]]:
     """Part `parser`'s own flags from another program's words: those in front, or wherever they stand."""
     ours: list[str] = []
@@ -106,7 +117,7 @@ def split_words(parser: Parser, words: Sequence[str], *, anywhere: bool) -> tupl
             ours.append(word)
         elif action is None and anywhere:
             theirs.append(word)
-        elif action is None and not word.startswith("-"):
+        elif action is None and (word == "-m" or not word.startswith("-")):
             return ours, [word, *rest]
         else:
             ours.append(word)

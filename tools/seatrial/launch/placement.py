@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Which hosts run how many ranks, and through which launcher. Pure."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
@@ -64,6 +64,8 @@ def place(system: System, options: LaunchOptions) -> Placement:
         return _place_at_rendezvous(system, options, rendezvous)
     slots = _available(system)
     hosts = list(slots)
+    if options.nproc:
+        options = _with_total(options, options.nproc, max(1, len(hosts) - options.spares), system.accelerators)
     nodes = options.nodes or max(1, len(hosts) - options.spares)
     if nodes + options.spares > len(hosts):
         spares = f" and {options.spares} spare" if options.spares else ""
@@ -72,6 +74,22 @@ def place(system: System, options: LaunchOptions) -> Placement:
     per_node = _ranks_per_node(system, options, {host: slots[host] for host in hosts[: nodes + options.spares]})
     launcher = _launcher(system, options, hosts[: nodes + options.spares])
     return Placement(launcher, hosts[:nodes], per_node, hosts[nodes : nodes + options.spares])
+
+
+def _with_total(options: LaunchOptions, total: int, hosts: int, accelerators: int) -> LaunchOptions:
+    """Where nothing else says how, the ranks fill each host's accelerators, or spread over as many hosts as can be."""
+    nodes, per_node = options.nodes, options.nproc_per_node
+    if not (nodes or per_node):
+        shares = [count for count in range(1, min(total, MAX_RANKS_PER_NODE) + 1) if total % count == 0]
+        shares = [count for count in shares if total // count <= hosts] or [total]
+        per_node = max((count for count in shares if count <= accelerators), default=shares[0])
+    per_node = per_node or max(1, total // (nodes or 1))
+    nodes = nodes or total // per_node
+    if nodes * per_node != total:
+        asked = {"nodes": options.nodes, "ranks a node": options.nproc_per_node}
+        stated = " and ".join(f"{count} {what}" for what, count in asked.items() if count)
+        raise UsageError(f"--nproc {total} does not go with {stated}: every node gets the same number of ranks")
+    return replace(options, nodes=nodes, nproc_per_node=per_node)
 
 
 def _place_here(system: System, options: LaunchOptions) -> Placement:
@@ -138,5 +156,7 @@ def _place_at_rendezvous(system: System, options: LaunchOptions, rendezvous: Ren
         )
     if options.nodes not in (None, rendezvous.nodes):
         raise UsageError(f"asked for {options.nodes} nodes, but the job has {rendezvous.nodes}")
+    if options.nproc:
+        options = _with_total(replace(options, nodes=rendezvous.nodes), options.nproc, rendezvous.nodes, 0)
     per_node = options.nproc_per_node or stated_ranks_per_node(system) or system.accelerators or 1
     return Placement("torchrun", [system.machine.hostname], per_node, rendezvous=rendezvous)

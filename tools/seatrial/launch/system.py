@@ -54,7 +54,7 @@ def system_of(env: Env, machine: Machine) -> System:
     """The part that follows from the environment and the tables."""
     scheduler = detect_scheduler(env, machine.hostname)
     site, _ = detect_site(env, machine, scheduler)
-    instance = find_instance(machine.instance_type)
+    instance = find_instance(machine.instance_type, site.instances)
     # The tables describe whole compute nodes, and not a login node or a container.
     on_compute_node = scheduler.launcher or (site.accelerators and not site.scheduler)
     tabled = (site.accelerators, instance.gpus if instance else None) if on_compute_node else ()

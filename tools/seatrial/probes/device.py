@@ -18,8 +18,6 @@ from seatrial.probes.bench import Bench
 def measure(bench: Bench, request: Describe) -> Device:
     world, device, settings = bench.world, bench.world.device, nccl.nccl_settings()
     (versions, topology), address = describe_world(), devices.pci_address(device)
-    if world.backend == "nccl":
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return Device(
         device.type,
         devices.device_name(device),

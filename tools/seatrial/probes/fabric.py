@@ -2,18 +2,20 @@
 # SPDX-License-Identifier: MIT-0
 """Which network NCCL chose, by its log."""
 
+import os
 import re
 
 from seatrial.acceptance.checks.transport import AskTransport, Transport
 from seatrial.cluster import nccl, ports
 from seatrial.cluster.machine import read_machine
+from seatrial.cluster.sites import own_instances
 from seatrial.distributed.device import pci_address
 from seatrial.probes.bench import Bench
 from seatrial.spec.hardware import find_instance
 
 
 def measure(bench: Bench, request: AskTransport) -> Transport:
-    instance = find_instance(read_machine().instance_type)
+    instance = find_instance(read_machine().instance_type, own_instances(os.environ))
     nics = nccl.training_nics(ports.fast_ports(), nccl.nccl_settings())
     fast = next((nic.fabric for nic in nics), "EFA" if instance and instance.efa_devices > 1 else None)
     log, address = bench.nccl_log.text(), pci_address(bench.world.device)

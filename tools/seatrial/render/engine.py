@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
 from seatrial.base.errors import UsageError
+from seatrial.base.secrets import holds_secret
 from seatrial.spec.pins import as_requirements, pins
 
 
@@ -52,7 +54,9 @@ def _environment() -> jinja2.Environment:
         "pod_argument": pod_argument,
         "directive": directive,
         "requirements": as_requirements,
+        "table": msgspec.to_builtins,
     }
+    environment.globals["holds_secret"] = holds_secret
     environment.globals["pins"] = pins()
     return environment
 

@@ -20,7 +20,7 @@ _RUN_WITH_SECRETS = "RUN --mount=type=secret,id=arguments . /run/secrets/argumen
 
 
 def image_tag(case: str, variant: str) -> str:
-    return f"seatrial-{case}:{variant}"
+    return f"seatrial-{case.lower()}:{variant}"
 
 
 def build_image(root: Path, dockerfile: Path, tag: str, variant: str, build_arguments: Sequence[str]) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from seatrial.base.errors import UsageError, unknown
 from seatrial.spec.case import Case
-from seatrial.spec.hardware import Instance, require_instance
+from seatrial.spec.hardware import Instance, instance_labels, require_instance
 from seatrial.spec.preset import find_preset, preset_files
-from seatrial.spec.site import GENERIC, Site
+from seatrial.spec.site import GENERIC, Kubernetes, Site
 
 TEMPLATE_BY_TARGET = {
     "slurm": "job.sbatch",
@@ -26,6 +26,8 @@ CHECKS = {
     "doctor": "Asks every host whether a job can start",
     "test": "Checks that the cluster trains correctly, and how fast",
 }
+COMMANDS = CHECKS | {"benchmark": "Measures cases, and fails what is worse than a baseline"}
+SCRIPT_MOUNT = "/script"
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,14 @@ class Job:
     command: list[str]
     """The words after `seatrial`, without `arguments`."""
     arguments: list[str] = field(default_factory=list)
-    script: str | None = None
-    """The case's script in its image."""
+    case: Case | None = None
+    script_text: str | None = None
+    """Of a lone script, which no image has. A manifest brings it along."""
     nodes: int = 2
     time: str = "01:00:00"
     site: Site = GENERIC
     site_reference: str | None = None
+    """A shipped site's name, or an absolute path."""
     account: str | None = None
     queue: str | None = None
     venv: str | None = None
@@ -62,7 +66,33 @@ class Job:
 
     @property
     def instance(self) -> Instance | None:
-        return require_instance(self.instance_type) if self.instance_type else None
+        return require_instance(self.instance_type, self.site.instances) if self.instance_type else None
+
+    @property
+    def instance_labels(self) -> list[str]:
+        return instance_labels(self.instance_type or "", self.site.instances)
+
+    @property
+    def kubernetes(self) -> Kubernetes:
+        return self.site.kubernetes or Kubernetes()
+
+    @property
+    def script(self) -> str | None:
+        """In a pod."""
+        if self.case and self.case.is_lone_script:
+            return f"{SCRIPT_MOUNT}/train.py"
+        return self.case.script_in_image if self.case else None
+
+    @property
+    def command_in_image(self) -> list[str]:
+        is_baked = self.case and not (self.case.is_shipped or self.case.is_lone_script)
+        return ["run", self.case.image_dir] if self.case and is_baked else self.command
+
+    @property
+    def launches_from_outside(self) -> bool:
+        """Whether a container job always needs its launcher on the host, where it can start steps of its own."""
+        site = self.site
+        return self.command == ["benchmark"] or bool(site.cpu_bind or site.mpi or site.launcher == "mpiexec")
 
     @property
     def retries(self) -> bool:
@@ -85,32 +115,30 @@ class Job:
     @property
     def dns_name(self) -> str:
         # Short enough for the suffixes that operators add.
-        return re.sub(r"[^a-z0-9]+", "-", self.name.lower()).lstrip("-0123456789")[:36].strip("-")
+        return re.sub(r"[^a-z0-9]+", "-", self.name.lower()).lstrip("-0123456789")[:36].strip("-") or "case"
 
 
-def check_job(command: str) -> Job:
-    return Job(f"seatrial-{command}", CHECKS[command], [command])
+def command_job(command: str) -> Job:
+    return Job(f"seatrial-{command}", COMMANDS[command], [command])
 
 
 def case_job(case: Case, model: str | None = None) -> Job:
-    job = Job(
-        case.name,
-        f"Trains {case.summary}",
-        ["run", case.name],
-        list(case.job_arguments),
-        f"{case.image_dir}/{case.script}",
-    )
+    job = Job(case.name, f"Trains {case.summary}", ["run", case.reference], list(case.job_arguments), case)
     job = replace(job, takes_token=not case.models)
     if model is None:
         return job
     if case.models:
-        if model.lower() not in case.models:
+        if not (listed := case.listed_model(model)):
             raise unknown(f"{case.name} model", model, case.models)
-        return replace(job, name=f"{model.lower()}-{case.name}", arguments=[*job.arguments, f"--model={model.lower()}"])
+        return replace(job, name=f"{_plain(listed)}-{case.name}", arguments=[*job.arguments, f"--model={listed}"])
+    if not case.takes_presets:
+        raise UsageError(
+            f"{case.name} lists no `models` in a case.toml. If its script takes --model, give it after --."
+        )
     preset = find_preset(model)
     shipped = model.lower() in preset_files()
     reference = model.lower() if shipped else str(Path(model).expanduser().resolve())
-    name = re.sub(r"[^\w.-]+", "_", Path(reference).stem, flags=re.ASCII)
+    name = _plain(Path(reference).stem)
     job = replace(
         job,
         name=f"{name}-{case.name}",
@@ -122,6 +150,10 @@ def case_job(case: Case, model: str | None = None) -> Job:
         stated = [f"--max_steps={preset.run.max_steps}", f"--checkpoint_freq={preset.run.checkpoint_freq}"]
         job = replace(job, nodes=preset.launch.nodes, arguments=[*job.arguments, *stated])
     return job
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)
 
 
 def hours_of(time: str) -> float:

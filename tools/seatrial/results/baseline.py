@@ -18,7 +18,7 @@ from seatrial.results.findings import charts_of
 from seatrial.results.result import FAIL, SKIP, Check, Result, read_result
 
 _MARGIN = 0.2
-_COMPARABLE, _OF_A_HOST = ("world_size", "device", "model"), ("local_world_size", "device")
+_COMPARABLE, _OF_A_HOST = ("world_size", "device"), ("local_world_size", "device")
 _WAY_OUT = "Run as it did, or give another --baseline."
 
 
@@ -36,7 +36,7 @@ def read_baseline(args: argparse.Namespace) -> Result | None:
     args.margin = _MARGIN if args.margin is None else args.margin
     baseline = read_result(args.baseline) if args.baseline else None
     if baseline and not any(check.speeds for check in baseline.checks):
-        raise UsageError(f"{args.baseline} holds no speeds. Use a result of seatrial's accept, test or benchmark.")
+        raise UsageError(f"{args.baseline} holds no speeds. Use a result of seatrial's accept or test.")
     for check in baseline.checks if baseline else ():
         if bad := [name for name, speed in check.speeds.items() if not 0 < speed < math.inf]:
             raise UsageError(f"{args.baseline}: the speed {bad[0]!r} of {check.name} is not a positive number")
@@ -61,15 +61,6 @@ def require_comparable(baseline: Result | None, **planned: object) -> None:
     known = {key: value for key, value in planned.items() if value != "auto"}
     if baseline and (differences := _differences(baseline, known)):
         raise UsageError(f"the baseline has {differences}, so its speeds cannot be compared. {_WAY_OUT}")
-
-
-def require_scales(baseline: Result | None, sizes: list[int]) -> None:
-    """For a benchmark, which has a world size for each scale."""
-    if baseline is None:
-        return
-    known = {run.get("ranks") for run in baseline.summary.get("runs", ())}
-    if known and (missing := [size for size in sizes if size not in known]):
-        raise UsageError(f"the baseline has no runs on {some(missing)} ranks, but on {some(known)}. {_WAY_OUT}")
 
 
 def _differences(baseline: Result, now: dict[str, object]) -> str:

@@ -1,18 +1,28 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Test cases: a script and a `case.toml` in one folder."""
+"""Test cases: a script and a `case.toml` in one folder, ours or anybody's."""
 
-from pathlib import Path
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
 
+import msgspec
+
+from seatrial.base.console import tell
 from seatrial.base.errors import UsageError, unknown
 from seatrial.spec.records import Positive, Record, find, load
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).resolve().parents[1]
 CASES_IN_CHECKOUT = Path("3.test_cases/pytorch")
+CASE_FILE = "case.toml"
+
+# A name becomes a folder, a job and an image's tag.
+Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9]+([_.-][A-Za-z0-9]+)*\Z", max_length=64)]
+Direction = Literal["higher", "lower"]
 
 
 class Benchmark(Record, frozen=True):
-    name: str
+    name: Name
     arguments: list[str] = []
     rank_multiple: Positive = 1
     """The number of ranks must be a multiple of this."""
@@ -20,28 +30,76 @@ class Benchmark(Record, frozen=True):
     """Whether it is only for presets that have experts, or only for those that have none."""
 
 
-class Case(Record, frozen=True):
-    name: str
-    summary: str
+class Metric(Record, frozen=True):
+    better: Direction
+    margin: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    """The least change for the worse that counts, as a share of the baseline's value."""
+
+
+class CaseFile(Record, frozen=True, kw_only=True):
     script: str
-    image_dir: str
-    """Where the script sits in the image."""
-    variants: tuple[str, ...] = ("cpu", "cuda")
+    name: Name | None = None
+    summary: str | None = None
+    image_dir: Annotated[str, msgspec.Meta(pattern=r"^(/[A-Za-z0-9_.-]+)+/?\Z")] | None = None
+    """Where the case's folder is in its image."""
+    files: tuple[str, ...] = ("**/*",)
+    """Patterns of what goes into the image."""
+    variants: tuple[Literal["cpu", "cuda", "hpto"], ...] = ("cpu", "cuda", "hpto")
     job_arguments: list[str] = []
-    """What every launch file passes to the script."""
+    """What every launch file and every benchmark passes to the script."""
+    standard_flags: bool = False
+    """Whether the script takes the flags of `kit.case_parser`, such as --prepare and --timeout."""
+    progress_pattern: str | None = None
+    """Matches what the script prints as it trains. HyperPod restarts a job that stops printing it."""
     bakes_data: bool = False
     """Whether a build argument can bake the case's data into its image."""
     models: list[str] = []
     """What `--model` takes, if not the presets."""
+    presets: bool = False
+    """Whether `--model` takes the presets."""
     model_jobs: bool = False
     """Whether each published model preset gets launch files."""
     order: Positive = 100
     benchmarks: list[Benchmark] = []
+    metrics: dict[str, Direction | Metric] = {}
+
+
+class Case(CaseFile, frozen=True, kw_only=True):
+    """A case's file with its defaults filled in, and its place."""
+
+    name: str
+    summary: str
+    image_dir: str
+    home: Path
+    is_shipped: bool = False
+    """Every installation of seatrial has it, and so every image."""
+    is_lone_script: bool = False
+    """It has no case.toml, so the other files of its folder are not its own."""
+
+    @property
+    def script_path(self) -> Path:
+        return self.home / self.script
+
+    @property
+    def script_in_image(self) -> str:
+        return f"{self.image_dir}/{self.script}"
+
+    @property
+    def reference(self) -> str:
+        """What `find_case` finds it by, from any folder."""
+        return self.name if self.is_shipped else str(self.script_path if self.is_lone_script else self.home)
+
+    @property
+    def takes_presets(self) -> bool:
+        return self.presets or self.model_jobs or any(each.experts is not None for each in self.benchmarks)
+
+    def listed_model(self, name: str) -> str | None:
+        return find(name, {each: each for each in self.models})
 
 
 def checkout_root() -> Path | None:
-    root = _PACKAGE.parents[1]
-    return root if (root / CASES_IN_CHECKOUT).is_dir() and _PACKAGE.parent.name == "tools" else None
+    root = PACKAGE.parents[1]
+    return root if (root / CASES_IN_CHECKOUT).is_dir() and PACKAGE.parent.name == "tools" else None
 
 
 def require_checkout(purpose: str) -> Path:
@@ -55,19 +113,56 @@ def require_checkout(purpose: str) -> Path:
 
 
 def cases_dir() -> Path:
-    """Where the cases and presets are: in the checkout, or in the installed package."""
+    """Where the shipped cases and presets are: in the checkout, or in the installed package."""
     root = checkout_root()
-    return root / CASES_IN_CHECKOUT if root else _PACKAGE / "cases"
+    return root / CASES_IN_CHECKOUT if root else PACKAGE / "cases"
 
 
-def cases(folder: Path | None = None) -> list[tuple[Case, Path]]:
-    """Every case, with its folder."""
-    found = [(load(path, Case), path.parent) for path in (folder or cases_dir()).glob("*/case.toml")]
-    return sorted(found, key=lambda pair: (pair[0].order, pair[0].name))
+def cases(folder: Path | None = None) -> list[Case]:
+    """The shipped ones."""
+    found = [_read_case(path.parent, is_shipped=True) for path in (folder or cases_dir()).glob(f"*/{CASE_FILE}")]
+    return sorted(found, key=lambda case: (case.order, case.name))
 
 
-def find_case(name: str, folder: Path | None = None) -> tuple[Case, Path]:
-    by_name = {case.name: (case, home) for case, home in cases(folder)}
-    if found := find(name, by_name):
-        return found
-    raise unknown("case", name, by_name)
+def find_case(reference: str) -> Case:
+    """By a shipped case's name, or by the path of a case's folder, of its case.toml, or of a script."""
+    shipped, path = {case.name: case for case in cases()}, Path(reference).expanduser()
+    if case := find(reference, shipped):
+        if (path / CASE_FILE).is_file() and path.resolve() != case.home:
+            tell(f"{reference} is the shipped case. For the folder of that name, write ./{reference}")
+        return case
+    if path.is_dir() or (path.name == CASE_FILE and path.is_file()):
+        return _read_case((path if path.is_dir() else path.parent).resolve())
+    if path.suffix == ".py" and path.is_file():
+        return _completed(CaseFile(script=path.name, name=_as_name(path.stem)), path.parent.resolve(), is_lone=True)
+    if path.exists() or path.suffix or "/" in reference:
+        what = "is not" if path.exists() else "does not exist. A case is"
+        raise UsageError(f"{reference} {what} a folder with a {CASE_FILE}, or a Python script")
+    raise unknown("case", reference, shipped)
+
+
+def _read_case(home: Path, *, is_shipped: bool = False) -> Case:
+    path = home / CASE_FILE
+    if not path.exists():
+        raise UsageError(f'{home} has no {CASE_FILE}. The shortest has one line: script = "train.py"')
+    stated = load(path, CaseFile)
+    for name in (stated.script, *stated.files):
+        if not name or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise UsageError(f"{path}: {name!r} must be a path inside the case's folder")
+    if not (home / stated.script).is_file():
+        raise UsageError(f"{path}: its script {stated.script} is not in {home}")
+    return msgspec.structs.replace(_completed(stated, home), is_shipped=is_shipped)
+
+
+def _completed(stated: CaseFile, home: Path, *, is_lone: bool = False) -> Case:
+    name = stated.name or _as_name(home.name)
+    defaults: dict[str, Any] = {
+        "name": name,
+        "summary": " ".join((stated.summary or name).split()),
+        "image_dir": (stated.image_dir or f"/cases/{name}").rstrip("/"),
+    }
+    return Case(**msgspec.structs.asdict(stated) | defaults, home=home, is_lone_script=is_lone)
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", lambda run: run[0] if run[0] == "_" else "-", text)[:64].strip("-_") or "case"

@@ -24,9 +24,12 @@ DATA = Path(__file__).parent / "data"
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 T = TypeVar("T")
-_FORMS = {"versions": 'expected a version such as "550.54"'} | dict.fromkeys(
-    ("waiver", "check", "device_model"), "it must have some text"
-)
+_FORMS = {
+    "versions": 'expected a version such as "550.54"',
+    "image_dir": "expected an absolute path of letters, digits and . _ -",
+    **dict.fromkeys(("waiver", "check", "device_model"), "it must have some text"),
+    **dict.fromkeys(("name", "benchmarks"), "expected letters and digits, with single . _ or - between them"),
+}
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -50,19 +53,25 @@ def load(path: Path, kind: type[T]) -> T:
 
 
 def _choices(kind: type) -> dict[str, list[str]]:
-    return {
-        name: [value for each in getattr(info, "types", [info]) for value in getattr(each, "values", ())]
-        for name, info in _fields(msgspec.inspect.type_info(kind))
-    }
+    return {name: _values_of(info) for name, info in _fields(msgspec.inspect.type_info(kind))}
 
 
-def _with_choices_in_any_case(table: dict[str, Any], choices: dict[str, list[str]]) -> dict[str, Any]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            _with_choices_in_any_case(value, choices)
-        elif isinstance(value, str) and value.lower() in choices.get(key, ()):
-            table[key] = value.lower()
-    return table
+def _values_of(info: Any) -> list[str]:
+    """Of a choice, or of a list or table of choices."""
+    return [*getattr(info, "values", ()), *(value for each in _inner(info) for value in _values_of(each))]
+
+
+def _with_choices_in_any_case(value: Any, choices: dict[str, list[str]], key: str = "") -> Any:
+    if isinstance(value, dict):  # The keys of a table of choices are the user's own.
+        return {
+            name: _with_choices_in_any_case(each, choices, name if choices.get(name) or not choices.get(key) else key)
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_choices_in_any_case(each, choices, key) for each in value]
+    if isinstance(value, str):
+        return next((choice for choice in choices.get(key, ()) if choice.lower() == value.lower()), value)
+    return value
 
 
 def _explain(message: str, path: Path, text: str, kind: type) -> str:
@@ -76,7 +85,7 @@ def _explain(message: str, path: Path, text: str, kind: type) -> str:
         known = [name for name, _ in _fields(msgspec.inspect.type_info(kind))]
         return f"{_place(path, text, [*keys, field[1]])}: unknown key {field[1]!r}.{suggestion(field[1], known)}"
     if "matching regex" in cause:
-        cause = _FORMS.get(keys[0], cause)
+        cause = _FORMS.get(keys[0] if keys else "", cause)
     if cause.startswith("Invalid enum value"):
         cause += f". Choose from: {', '.join(_choices(kind)[keys[-1]])}."
     return f"{_place(path, text, keys)}: {keys[-1] + ': ' if keys else ''}{cause}"
@@ -94,8 +103,13 @@ def _fields(info: Any) -> list[tuple[str, Any]]:
     """The name and type of every key, at any depth."""
     if isinstance(info, msgspec.inspect.StructType):
         return [pair for field in info.fields for pair in ((field.name, field.type), *_fields(field.type))]
-    inner = [getattr(info, name, None) for name in ("value_type", "item_type")] + list(getattr(info, "types", ()))
-    return [pair for each in inner if each is not None for pair in _fields(each)]
+    return [pair for each in _inner(info) for pair in _fields(each)]
+
+
+def _inner(info: Any) -> list[Any]:
+    """The types that a list, a table or a union holds."""
+    held = [getattr(info, name, None) for name in ("value_type", "item_type")]
+    return [each for each in (*held, *getattr(info, "types", ())) if each is not None]
 
 
 def find(name: str, choices: Mapping[str, T]) -> T | None:

@@ -3,15 +3,58 @@
 """What differs between machines, as data."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from seatrial.base.errors import UsageError, unknown
+from seatrial.spec.hardware import Instance, Resources
 from seatrial.spec.records import DATA, Count, Positive, Record, find, load
 
 VariableName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
 OneLine = Annotated[str, msgspec.Meta(pattern=r"^[^\r\n]*\Z")]
+KUBERNETES_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+KubernetesName = Annotated[str, msgspec.Meta(pattern=rf"^{KUBERNETES_NAME}\Z")]
+AbsolutePath = Annotated[str, msgspec.Meta(pattern=r"^/[^\r\n,]*\Z")]
+
+
+class Container(Record, frozen=True):
+    """For Slurm jobs that run in an image."""
+
+    setup: list[str] = []
+    mounts: list[AbsolutePath] = []
+
+
+class Toleration(Record, frozen=True, omit_defaults=True):
+    key: str | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: str | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    tolerationSeconds: Count | None = None
+
+
+class Volume(Record, frozen=True):
+    path: AbsolutePath
+    claim: KubernetesName | None = None
+    host_path: AbsolutePath | None = None
+    read_only: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.claim is None) == (self.host_path is None):
+            raise ValueError("a volume needs either a claim or a host_path")
+        if self.path.rstrip("/") in ("", "/local", "/dev/shm", "/script"):
+            raise ValueError(f"the manifests need {self.path} for themselves")
+
+
+class Kubernetes(Record, frozen=True):
+    namespace: KubernetesName | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: list[Toleration] = []
+    pull_secret: KubernetesName | None = None
+    claim: KubernetesName | None = None
+    """For the job's own files."""
+    volumes: list[Volume] = []
+    resources: Resources = {}
 
 
 class Queue(Record, frozen=True):
@@ -23,7 +66,7 @@ class Queue(Record, frozen=True):
 
 class Site(Record, frozen=True):
     name: str = ""
-    scheduler: Literal["slurm", "pbs"] | None = None
+    scheduler: Literal["slurm", "pbs", "kubernetes"] | None = None
     # A site is recognised by its scheduler together with any one of these three.
     host_patterns: list[str] = []
     marker_variables: dict[VariableName, str] = {}
@@ -39,11 +82,20 @@ class Site(Record, frozen=True):
     """Shell lines, such as `module load`."""
     variables: dict[VariableName, str] = {}
     proxy: str | None = None
+    account: OneLine | None = None
     queue: OneLine | None = None
     queues: list[Queue] = []
     """In place of `queue`: the first that takes the job."""
     queue_option: Literal["partition", "qos"] = "partition"
     directives: list[OneLine] = []
+    container: Container = Container()
+    kubernetes: Kubernetes | None = None
+    instances: dict[str, Instance] = {}
+
+    def stated(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        values, defaults = msgspec.to_builtins(self), msgspec.to_builtins(Site(name=self.name))
+        return {key: value for key, value in values.items() if value != defaults[key]}
 
     def queue_for(self, nodes: int, hours: float) -> str | None:
         for queue in self.queues:
@@ -55,10 +107,11 @@ class Site(Record, frozen=True):
             )
         return self.queue
 
-    def setup_lines(self) -> list[str]:
-        # A batch script is no login shell, and may lack the `module` function.
-        needs_modules = any(line.startswith("module ") for line in self.setup)
-        return ["command -v module >/dev/null || . /etc/profile"] * needs_modules + self.setup
+    def setup_lines(self, *, for_container: bool = False) -> list[str]:
+        lines = [*self.setup, *(self.container.setup if for_container else ())]
+        if any(line.startswith("module ") for line in lines):  # A batch script is no login shell, and may lack it.
+            lines.insert(0, "command -v module >/dev/null || . /etc/profile")
+        return lines
 
     def exports(self) -> dict[str, str]:
         proxies = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")

@@ -4,6 +4,7 @@
 
 import collections
 import contextlib
+import reprlib
 import resource
 import statistics
 import sys
@@ -16,8 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from seatrial.base.errors import UsageError
 from seatrial.distributed import device as devices
-from seatrial.distributed.runtime import cpu_group, is_set_up, own_rank, world
+from seatrial.distributed.runtime import cpu_group, get_rank, is_set_up, world
 from seatrial.results import metrics as metrics_file
 from seatrial.results.metrics import Row
 from seatrial.training.metrics_writer import MetricsWriter
@@ -68,6 +70,7 @@ class History:
         self._recent: collections.deque[Row] = collections.deque(maxlen=1000)
         self._stated_peak = peak_tflops
         self._peak: tuple[float, str] | None = None
+        self._flops_per_token = 0.0
         self._last_step: int | None = None
         """Where the interval began: at a logged step, or at a resume."""
         self._logged_step: int | None = None
@@ -123,21 +126,30 @@ class History:
             self._totals[phase] += time.perf_counter() - began
 
     def update(
-        self, metrics: Mapping[str, float | torch.Tensor], step: int, *, force: bool = False, **labels: Any
+        self,
+        metrics: Mapping[str, float | torch.Tensor],
+        step: int | None = None,
+        *,
+        force: bool = False,
+        **labels: Any,
     ) -> Row | None:
         """Returns the row on logged steps: each metric's mean, `_min` and `_max` over the ranks.
 
         `labels` are the same on all ranks, and stored as they are. A second call at one step adds to its row.
+        Without `step`, each call is the next step.
         """
+        if step is None:
+            step = (self._given.step if self._given.step is not None else self._last_step or 0) + 1
         return self.record(metrics, step, labels, force=force)
 
     def record(self, metrics: Mapping[str, Any], step: int, labels: Mapping[str, Any], *, force: bool) -> Row | None:
         """`update`, for labels of any name."""
+        numbers = {name: _as_number(name, value) for name, value in metrics.items()}
         if self._given.step != step:
             self._begin_step(step)
         given, before = self._given, self._given_before
         given.names |= {*metrics, *labels}
-        given.metrics |= {name: _detached(value) for name, value in metrics.items()}
+        given.metrics |= numbers
         given.labels |= {name: _detached(value) for name, value in labels.items()}
         if before.step is None:  # Of the first step, nobody can tell yet.
             is_occasional = self._last_step is not None and step > self._last_step + 1
@@ -153,6 +165,17 @@ class History:
         if self._given.metrics or self._given.labels:
             self._log()
 
+    def finalize(self, outdir: str | Path | None = None, run_name: str | None = None) -> dict[str, Any]:
+        """Plot the logged steps in the terminal and in `outdir/report.html`, and return their summary.
+
+        It is no collective, so rank 0 may call it alone.
+        """
+        if self._writes:
+            from seatrial.results.report.of_script import report_metrics  # matplotlib takes a second to import.
+
+            report_metrics(self.path, Path(outdir or self.path.parent), run_name)
+        return self.summary()
+
     def summary(self) -> dict[str, Any]:
         """Medians of the latest rows, without the first, which pays for warming up."""
         rows = list(self._recent)[1:] or list(self._recent)
@@ -161,11 +184,12 @@ class History:
         names = [name for name in _SUMMARISED if all(name in row for row in rows)]
         summary: dict[str, Any] = {name: statistics.median(row[name] for row in rows) for name in names}
         basis = {"mfu_basis": self._peak[1]} if self._peak and "mfu" in summary else {}
-        return summary | basis | {"peak_memory_bytes": rows[-1]["peak_memory_bytes"]}
+        work = {"flops_per_token": self._flops_per_token} if self._flops_per_token else {}
+        return summary | basis | work | {"peak_memory_bytes": rows[-1]["peak_memory_bytes"]}
 
     @property
     def _writes(self) -> bool:
-        return not (dist.is_initialized() or is_set_up()) or own_rank() == 0
+        return not (dist.is_initialized() or is_set_up()) or get_rank() == 0
 
     def _begin_step(self, step: int) -> None:
         self._log_what_has_ended()
@@ -231,6 +255,8 @@ class History:
         seconds = ranks["seconds"].max().item()
         data, checkpoint = (ranks[phase].mean().item() for phase in ("data", "checkpoint"))
         row: Row = {f"{name}_per_second": ranks[name].sum().item() / seconds for name in _WORK[:2] if ranks[name].any()}
+        if ranks["tokens"].any():
+            self._flops_per_token = (ranks["flops"].sum() / ranks["tokens"].sum()).item()
         if self._peak and ranks["flops"].any():
             row["mfu"] = ranks["flops"].mean().item() / seconds / self._peak[0]
         return row | {
@@ -247,6 +273,19 @@ class History:
         if self._device != devices.CPU:
             return torch.accelerator.max_memory_allocated(self._device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _as_number(name: str, value: Any) -> Any:
+    """Refuses at once, on a step that is not logged too."""
+    if isinstance(value, int | float | torch.Tensor):
+        return _detached(value)
+    try:
+        return torch.as_tensor(value, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"the metric {name!r} is {reprlib.repr(value)}, which is no number or tensor. Log it as a label, which is"
+            " stored as it is."
+        ) from None
 
 
 def _detached(value: Any) -> Any:

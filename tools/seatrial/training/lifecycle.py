@@ -22,6 +22,7 @@ from seatrial.base import status
 from seatrial.base.console import say, tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import redact, redact_all
+from seatrial.cluster.environment import merged, read_environment
 from seatrial.cluster.schedulers import detect_scheduler, restarts
 from seatrial.distributed import runtime
 from seatrial.distributed.failures import failure_of_exit
@@ -35,7 +36,6 @@ from seatrial.training.observers import Observers, require_observer_packages
 from seatrial.training.options import RunOptions
 from seatrial.training.profiler import profile
 from seatrial.training.provenance import Provenance
-from seatrial.training.randomness import seed_everything
 from seatrial.training.records import Records
 from seatrial.training.run_folder import RunFolder
 from seatrial.training.shelter import sheltered_workers
@@ -59,7 +59,7 @@ class Lifecycle:
         self.before_training: list[Callable[[], None]] = []
         """What changes the disk, and so must wait until the flags can no longer be refused."""
         self._options = options
-        self._rank = runtime.own_rank()
+        self._rank = runtime.get_rank()
         self._folder = RunFolder(options, self._rank)
         self._ending = Ending(self.result, self.provenance.config, self._folder, self._rank, lambda: self.model)
         self._profiling = contextlib.ExitStack()
@@ -196,6 +196,7 @@ class Lifecycle:
         if options.profile and max(options.profile_ranks or [0]) >= self.world.size:
             raise UsageError(f"--profile_ranks names a rank beyond the job's {self.world.size}")
         self.result.versions, self.result.topology = runtime.describe_world()
+        self.result.summary["environment"] = read_environment()
         self._watchdog.folder = self._folder.open_together(self.result)
         self.records = Records(self.output_dir)
         self.earlier_result = self.records.read(folders.earlier_result)
@@ -204,7 +205,7 @@ class Lifecycle:
                 Check("accelerators", WARN, f"{self.world.idle_accelerators}. If that is meant, pass --device cpu.")
             )
         if options.seed is not None:
-            seed_everything(options.seed)
+            runtime.seed_everything(options.seed)
         self.history = History(self.output_dir, log_every=options.log_every, peak_tflops=options.peak_tflops_per_gpu)
         steps = range(options.profile[0], options.profile[1] + 1) if options.profile else ()
         self._profiler = self._profiling.enter_context(
@@ -229,6 +230,9 @@ class Lifecycle:
                 self.check(Check("metrics", WARN, f"rows are missing: {self.history.write_error}"))
             own = (self._profiler.summary, [check for check in self.result.checks if check.status == FAIL])
             self._add_reports(runtime.gather(own) if together else [own])
+            if together:
+                of_host = self.result.summary["environment"] if self.world.local_rank == 0 else None
+                self.result.summary["environment"] = merged(filter(None, runtime.gather(of_host)))
             self.result.summary |= self.history.summary()
             self._say_speed()
             if self._rank == 0:

@@ -2,8 +2,10 @@
 # SPDX-License-Identifier: MIT-0
 """`seatrial.start_run`: the steps of a training loop, with saving, stopping and resuming between them."""
 
+import contextlib
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,7 +51,8 @@ class Run(Lifecycle):
         self._first_step: int | None = None
         """Set once the steps have begun."""
         self._final_step: int | None = None
-        self._saved_step = 0
+        self._saved_step = self._saves = 0
+        self._store_seconds = 0.0
         self._in_step = self._save_wanted = self._has_loss = False
         self._logged_step: int | None = None
         self._unread = Unread()
@@ -263,16 +266,27 @@ class Run(Lifecycle):
             self._unread.check(self.entangled_ranks)
         if self._store is not None:
             self.provenance.note_failures(self.step)
-            with self.history.timing("checkpoint"), self.busy():
+            self._saves += 1
+            with self.history.timing("checkpoint"), self.busy(), self._timing_store():
                 self._store.save(self.step)
         self._saved_step, self._save_wanted = self.step, False
 
     def _wait_for_store(self) -> None:
         """For every rank's part. The first rank to report the run's end ends the others."""
         if self._store is not None:
-            with self.busy():
-                self._store.wait()
-            barrier()
+            with self._timing_store():
+                with self.busy():
+                    self._store.wait()
+                barrier()
+
+    @contextlib.contextmanager
+    def _timing_store(self) -> Iterator[None]:
+        """With the wait for the last save to reach the disk, which no row of the metrics has."""
+        began = time.perf_counter()
+        yield
+        self._store_seconds += time.perf_counter() - began
+        if self._saves:
+            self.summarise(checkpoint_seconds=self._store_seconds / self._saves)
 
     def _settle(self, error: BaseException | None) -> None:
         if isinstance(error, Failure) and error.kind is Kind.NONFINITE:

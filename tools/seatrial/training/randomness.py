@@ -14,12 +14,6 @@ from seatrial.distributed.runtime import world
 RandomState = dict[str, Any]
 
 
-def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-
-
 def random_state() -> RandomState:
     device = world().device
     state = {"python": random.getstate(), "numpy": np.random.get_state(), CPU.type: torch.get_rng_state()}

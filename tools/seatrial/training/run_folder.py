@@ -59,7 +59,7 @@ class RunFolder:
     def _naming(self) -> tuple[Path | None, str]:
         """The folder that was asked for, and the id that names a default one."""
         context = job_context(os.environ)
-        stated = self._options.output_dir or context.output_dir
+        stated = context.benchmark_dir or self._options.output_dir or context.output_dir
         return Path(stated) if stated else None, context.run_id or folders.new_run_id(job_id(os.environ))
 
     def _open_first_free(self, candidates: Iterable[Path], *, is_stated: bool) -> None:

@@ -39,6 +39,6 @@ fi
 setup=$("$venv/bin/seatrial" env --shell)
 eval "$setup"
 
-# This is `seatrial launch` for a shipped case: srun, with one rank per accelerator, or else per node.
+# This is `seatrial launch` for a case: srun, with one rank per accelerator, or else per node.
 # On HyperPod (/opt/sagemaker_cluster exists) it adds --auto-resume=1, unless you pass --auto-retry.
 exec "$venv/bin/seatrial" run fsdp "${arguments[@]}"

@@ -35,20 +35,82 @@ if [[ ! -e $here/0.create-venv.sh ]]; then
   here=$(dirname "$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\.sbatch\).*/\1/p')")
 fi
 
+venv=${SEATRIAL_VENV:-$here/pt}
 if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   image=$CONTAINER_IMAGE
+  # pyxis would ask a registry for a bare file name.
+  [[ ! -e $image ]] || image=$(realpath -s -- "$image")
 
+  # What the job writes to a folder that is not mounted is lost with the container.
+  paths=()
+  is_the_images() { [[ $1 =~ ^/(bin|dev|etc|lib[^/]*|opt|proc|sbin|sys|usr(/(bin|lib[^/]*|local|share))?|var)?$ ]]; }
+  # mount_path PATH: its nearest folder that exists, both where it is named and where each link on the way leads.
+  mount_path() {
+    local path link target
+    path=$(realpath -ms -- "$1")
+    link=$path
+    until [[ -L $link || -z $link ]]; do link=${link%/*}; done
+    if [[ -n $link ]] && ((${2:-0} < 20)); then
+      target=$(readlink -- "$link")
+      [[ $target == /* ]] || target=$(realpath -- "${link%/*}/")/$target
+      mount_path "$target${path#"$link"}" $((${2:-0} + 1))
+    fi
+    target=$path
+    until [[ -d $target/ ]]; do target=${target%/*}; done
+    if ! is_the_images "${target:-/}"; then
+      paths+=("$target")
+    elif [[ -f $path ]]; then
+      paths+=("$path")
+    fi
+  }
+
+  # A variable that the image sets would win over the job's, unless it is named.
+  names=()
+  if [[ -x $venv/bin/seatrial ]]; then
+    setup=$("$venv/bin/seatrial" env --shell --container)
+    eval "$setup"
+  elif [[ -n ${SEATRIAL_SITE:-} ]]; then
+    echo "warning: the site's set-up is not run, since $venv has no seatrial. Use: seatrial render --site" >&2
+  fi
   # The container shares the caches that `seatrial prepare` fills.
   export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
-  mounts=$PWD:$PWD
+  mapfile -t -O ${#names[@]} names < <(compgen -e |
+    grep -E '^(XDG_CACHE_HOME$|(NCCL|RCCL|CCL|FI|OFI|UCX|GLOO|OMP|TORCH|PYTORCH|HF|SEATRIAL)_)')
+
   for name in XDG_CACHE_HOME SEATRIAL_CACHE HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE; do
-    [[ -n ${!name:-} ]] || continue
-    mkdir -p "${!name}"
-    [[ ${!name} != /* || ,$mounts, == *",${!name}:${!name},"* ]] || mounts+=,${!name}:${!name}
+    [[ -z ${!name:-} ]] || { mkdir -p "${!name}" && mount_path "${!name}"; }
   done
-  mounts+=${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
-  # A variable that the image sets would win over the job's, unless it is named.
-  mapfile -t names < <(compgen -e | grep -E '^(XDG_CACHE_HOME$|(NCCL|FI|GLOO|OMP|TORCH|PYTORCH|HF|SEATRIAL)_)')
+  paths+=("$PWD")
+  flag=
+  for word in runs "${SEATRIAL_SITE:-}" "${arguments[@]}"; do
+    [[ $word != --*=* ]] || flag=${word%%=*} word=${word#*=}
+    word=${word#file:} word=${word#sqlite:///}
+    if [[ -n $word && $word != -* ]]; then
+      # A new folder for results may have no parent that can be mounted.
+      if [[ $flag =~ ^--(output|checkpoint|tensorboard)[-_]dir$|^--export[-_]to$ && $word == /* ]]; then
+        parent=$word
+        until [[ -d $parent/ ]]; do parent=${parent%/*}; done
+        ! is_the_images "${parent:-/}" || mkdir -p -- "$word"
+      fi
+      mount_path "$word"
+      # The files of a data set or a model are often links.
+      if [[ -d $word && $word != runs ]]; then
+        while read -rd '' folder; do mount_path "$folder"; done < <(find "$(realpath -- "$word")" -maxdepth 2 -type l -print0 |
+          xargs -0r realpath -mz | xargs -0r dirname -z | sort -zu)
+      fi
+    fi
+    flag=$word
+  done
+  mounts=
+  while read -rd '' path; do
+    [[ -z $mounts || $path != "$above"* ]] || continue
+    if [[ $path == *[,:]* ]]; then
+      echo "$path cannot be mounted, since its name has a comma or a colon." >&2
+      exit 2
+    fi
+    above=$path mounts+=,${path%/}:${path%/}
+  done < <(printf '%s/\0' "${paths[@]}" | LC_ALL=C sort -zu)
+  mounts=${mounts#,}${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
 
   if [[ ${CONTAINER_RUNTIME:-} == apptainer || $image == *.sif ]] || ! command -v enroot >/dev/null; then
     for name in "${names[@]}"; do export "APPTAINERENV_$name=${!name}"; done
@@ -64,7 +126,6 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
 
   # To replace a host, the launcher must talk to Slurm, and so stay outside the container.
   if [[ " ${arguments[*]} " =~ \ --(auto[-_]retry|preflight)[\ =] ]]; then
-    venv=${SEATRIAL_VENV:-$here/pt}
     if [[ ! -x $venv/bin/seatrial ]]; then
       echo "--auto-retry and --preflight need seatrial outside the container too, in $venv. It needs no torch." >&2
       exit 2
@@ -78,7 +139,6 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   exec "${srun[@]}" "${inside[@]}" /opt/seatrial/bin/seatrial run fsdp "${arguments[@]}"
 fi
 
-venv=${SEATRIAL_VENV:-$here/pt}
 if [[ ! -x $venv/bin/seatrial ]]; then
   echo "There is no environment at $venv: run ./0.create-venv.sh first." >&2
   exit 2
@@ -87,6 +147,6 @@ fi
 setup=$("$venv/bin/seatrial" env --shell)
 eval "$setup"
 
-# This is `seatrial launch` for a shipped case: srun, with one rank per accelerator, or else per node.
+# This is `seatrial launch` for a case: srun, with one rank per accelerator, or else per node.
 # On HyperPod (/opt/sagemaker_cluster exists) it adds --auto-resume=1, unless you pass --auto-retry.
 exec "$venv/bin/seatrial" run fsdp "${arguments[@]}"

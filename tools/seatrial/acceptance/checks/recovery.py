@@ -87,9 +87,9 @@ def _lack(evidence: Evidence, _size: int) -> str | None:
 
 
 def _train(measurer: Measurer, session: Session, hosts: list[str], request: Train) -> Outcome:
-    plan, home, (case, case_folder) = measurer.plan, Path(request.folder), find_case("fsdp")
+    plan, home, case = measurer.plan, Path(request.folder), find_case("fsdp")
     set_aside(home)  # Or the case would find its training done.
-    command = [session.system.python, str(case_folder / case.script), f"--output_dir={home}"]
+    command = [session.system.python, str(case.script_path), f"--output_dir={home}"]
     command += [f"--device={plan.device}", f"--timeout={plan.patience}"]
     command += ["--bf16=0", f"--max_steps={_STEPS}", f"--checkpoint_freq={_SAVE_EVERY}"]
     command += [f"--inject={request.fault}"] if request.fault else []

@@ -26,6 +26,7 @@ from seatrial.cluster.gpus import must_use_gpus
 from seatrial.cluster.machine import read_machine
 from seatrial.cluster.nccl import nccl_settings
 from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler, without_presets
+from seatrial.cluster.sites import own_instances
 
 Facts = dict[str, Any]
 _TOOLS = ("sbatch", "srun", "qsub", "mpiexec", "docker", "enroot", "apptainer", "kubectl", "envsubst")
@@ -57,6 +58,7 @@ def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
         "write_error": _write_error(),
         "sees_marker": os.path.exists(marker),
         "instance_type": machine.instance_type,
+        "own_instances": msgspec.to_builtins(own_instances(os.environ)),
         "efa_devices": machine.efa_devices,
         "fast_ports": msgspec.to_builtins(ports.fast_ports()),
         "nccl_settings": redact_all(nccl_settings()),

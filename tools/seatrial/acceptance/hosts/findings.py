@@ -18,7 +18,7 @@ from seatrial.cluster.network import interface_mistake
 from seatrial.cluster.ports import Nic
 from seatrial.cluster.schedulers import SCHEDULERS, Scheduler
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, severity
-from seatrial.spec.hardware import find_instance
+from seatrial.spec.hardware import Instance, find_instance
 
 Findings = Iterator[tuple[str, str]]
 _GIB = 1 << 30
@@ -99,7 +99,7 @@ def _devices(facts: Facts) -> Findings:
             else (SKIP, "needs torch")
         )
         return
-    instance, count = find_instance(facts["instance_type"]), len(stack["devices"])
+    instance, count = _instance(facts), len(stack["devices"])
     expected = facts["allocated_gpus"]
     if expected is None and facts["scheduler"] == Scheduler.name:  # A job may be given only some of an instance's GPUs.
         expected = instance.gpus if instance else None
@@ -179,7 +179,7 @@ def _storage(facts: Facts) -> Findings:
 
 
 def _efa(facts: Facts) -> Findings:
-    instance, found = find_instance(facts["instance_type"]), facts["efa_devices"]
+    instance, found = _instance(facts), facts["efa_devices"]
     if instance is None:
         unlisted = SKIP, f"{facts['instance_type']} is not in the instance table"
         yield unlisted if facts["instance_type"] else (_ABSENT, "not an EC2 instance")
@@ -198,7 +198,7 @@ def _efa(facts: Facts) -> Findings:
 
 
 def _variables(facts: Facts) -> Findings:
-    env, instance = facts["variables"], find_instance(facts["instance_type"])
+    env, instance = facts["variables"], _instance(facts)
     rdma = env.get("FI_EFA_USE_DEVICE_RDMA")
     if rdma == "1" and (instance.rdma is False if instance else not facts["efa_devices"]):
         yield FAIL, "FI_EFA_USE_DEVICE_RDMA=1 forces RDMA where there is none, which aborts the job. Unset it."
@@ -243,3 +243,7 @@ _TOPICS: dict[str, Callable[[Facts], Findings]] = {
     "variables": _variables,
     "tools": _tools,
 }
+
+
+def _instance(facts: Facts) -> Instance | None:
+    return find_instance(facts["instance_type"], msgspec.convert(facts.get("own_instances", {}), dict[str, Instance]))

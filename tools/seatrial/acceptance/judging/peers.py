@@ -57,8 +57,12 @@ class Norm:
         return self.level * (1 - _SUSPICION * self.least_margin)
 
     @property
+    def finest_coarse_margin(self) -> float:
+        return _COARSE * self.least_margin
+
+    @property
     def is_coarse(self) -> bool:
-        return self.margin > _COARSE * self.least_margin
+        return self.margin > self.finest_coarse_margin
 
 
 def norm_of(samples: Iterable[Sample], least_margin: float, errors: float = _STANDARD_ERRORS) -> Norm:

@@ -6,7 +6,7 @@ import argparse
 
 from seatrial.base.console import say, tell
 from seatrial.data import text
-from seatrial.distributed.runtime import own_rank
+from seatrial.distributed.runtime import get_rank
 from seatrial.kit.llama.exporting import fetch_kept_files
 from seatrial.kit.llama.fitting import inapplicable_flags
 from seatrial.models import pretrained
@@ -18,7 +18,7 @@ _RANKS_TO_PREPARE_FOR = 32
 
 def print_plan(args: argparse.Namespace, shape: Shape) -> None:
     plan = plan_ahead(args, shape)
-    if own_rank() == 0:
+    if get_rank() == 0:
         say(f"{plan}\n{fit_remark(args, shape)}")
         if args.inapplicable:
             tell(f"warning: {inapplicable_flags(args)}")

@@ -19,6 +19,8 @@ _OF_EVERY_ROW = (
 )
 _FIRST = ("loss", "tokens_per_second", "samples_per_second")
 _MOST_CURVES = 24
+MOST_NAMED_RUNS = 8
+"""More are shown by date."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class RunView:
     verdict: str
     result: Result
     digest: Digest
+    folder: Path
 
     def curve(self, metric: str) -> tuple[list[float], list[float]]:
         points = self.digest.series[metric].points() if metric in self.digest.series else []
@@ -57,14 +60,9 @@ def curves_of(runs: list[RunView]) -> list[str]:
 
 
 def read_runs(folders: list[Path]) -> list[RunView]:
-    """A benchmark's folder brings its runs along."""
     names = [folder.resolve().name for folder in folders]
-    views = []
-    for folder, name in zip(folders, names, strict=True):
-        views.append(view := _read(folder, name if names.count(name) == 1 else str(folder)))
-        parts = (folder / run["folder"] for run in view.result.summary.get("runs", ()) if "folder" in run)
-        views += [_read(part, part.name) for part in parts if (part / "result.json").exists()]
-    return views
+    named = zip(folders, names, strict=True)
+    return [_read(folder, name if names.count(name) == 1 else str(folder)) for folder, name in named]
 
 
 def _read(folder: Path, name: str) -> RunView:
@@ -73,5 +71,5 @@ def _read(folder: Path, name: str) -> RunView:
     digest = Digest(read_rows(folder / "metrics.jsonl"))
     if (folder / "result.json").exists():
         result = read_result(folder)
-        return RunView(name, result.verdict, result, digest)
-    return RunView(name, UNFINISHED, described_result(folder, "run"), digest)
+        return RunView(name, result.verdict, result, digest, folder)
+    return RunView(name, UNFINISHED, described_result(folder, "run"), digest, folder)

@@ -2,13 +2,16 @@
 # SPDX-License-Identifier: MIT-0
 """Tables of text, with their headings first, for the terminal, Markdown and the page alike."""
 
+import re
 from typing import Any
 
-from seatrial.base.console import size_text
+from seatrial.base.console import printable, size_text
 from seatrial.base.secrets import redact_all
 from seatrial.results.report.runs import RunView
 
 Table = list[list[str]]
+Section = tuple[str, Table]
+"""With its title. One that has only headings is not shown."""
 
 
 def overview(runs: list[RunView]) -> Table:
@@ -29,15 +32,6 @@ def overview(runs: list[RunView]) -> Table:
         )
     filled = (column for column in zip(*table, strict=True) if set(column[1:]) != {"-"})
     return [list(row) for row in zip(*filled, strict=True)]
-
-
-def benchmark_table(rows: list[dict[str, Any]]) -> Table:
-    table = [["case", "ranks", "verdict", "throughput", "MFU", "memory", "scaling"]]
-    for row in rows:
-        throughput = f"{row['throughput']:,.0f} {row['unit']}" if "throughput" in row else "-"
-        figures = [throughput, _cell(row.get("mfu"), ".1%"), _memory(row), _cell(row.get("efficiency"), ".0%")]
-        table.append([row["name"], str(row["ranks"]), row["verdict"], *figures])
-    return table
 
 
 def checks_table(run: RunView) -> Table:
@@ -76,7 +70,11 @@ def settings_table(runs: list[RunView]) -> Table:
 
 def markdown(table: Table) -> str:
     rows = [table[0], ["---"] * len(table[0]), *table[1:]]
-    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in rows)
+    return "".join("| " + " | ".join(map(_as_markdown, row)) + " |\n" for row in rows)
+
+
+def _as_markdown(cell: str) -> str:
+    return re.sub(r"[\\|<>\[\]`*&]", lambda found: f"\\{found[0]}", " ".join(printable(cell).split()))
 
 
 def _cell(value: Any, form: str = "") -> str:

@@ -4,35 +4,40 @@
 
 import shutil
 import sys
+from collections.abc import Sequence
 
 import plotext
 
 from seatrial.base.console import print_table, printable, say
 from seatrial.results.report import tables
 from seatrial.results.report.runs import RunView, curves_of
+from seatrial.results.report.tables import Section
 from seatrial.results.report.trend import Trend
 
 # Markers tell the runs apart where there is no colour.
-_MARKERS = "*o+x#@%="
+_MARKERS = "*o+x#@%=abcdefghijklmnpqrstuvwyz"
 _MOST_SERIES, _MOST_DATES = 12, 5
 
 
-def show_runs(runs: list[RunView]) -> None:
+def show_runs(runs: list[RunView], last: Sequence[Section] = ()) -> None:
     for metric in curves_of(runs):
         say(_plot([run for run in runs if run.worth_plotting(metric)], metric))
     titled = [(f"{run.name}: {run.verdict}", tables.checks_table(run)) for run in runs]
-    for title, table in (*titled, ("All runs", tables.overview(runs))):
+    titled.append(("All runs", tables.overview(runs)))
+    show_sections([*((title if len(runs) > 1 else "", table) for title, table in titled), *last])
+
+
+def show_trend(trend: Trend, more: Sequence[Section]) -> None:
+    show_sections([("", trend.runs_table()), *more, ("", trend.table(trend.series[:_MOST_SERIES], _MOST_DATES))])
+
+
+def show_sections(sections: Sequence[Section]) -> None:
+    for title, table in sections:
         if table[1:]:
-            if len(runs) > 1:
+            if title:
                 say(printable(title))
             print_table(table[0], table[1:])
             say("")
-
-
-def show_trend(trend: Trend) -> None:
-    for table in (trend.runs_table(), trend.table(trend.series[:_MOST_SERIES], _MOST_DATES)):
-        print_table(table[0], table[1:])
-        say("")
 
 
 def _plot(runs: list[RunView], metric: str) -> str:
@@ -43,11 +48,10 @@ def _plot(runs: list[RunView], metric: str) -> str:
     plotext.plot_size(min(shutil.get_terminal_size().columns, 110), 16)
     plotext.title(printable(metric).replace("_", " "))
     plotext.xlabel("step")
+    legend = []  # Below the plot, since plotext would draw its own over the curves.
     for number, run in enumerate(runs):
-        style = (
-            {"marker": "braille", "color": 1 + number % 6}
-            if on_terminal
-            else {"marker": _MARKERS[number % len(_MARKERS)]}
-        )
-        plotext.plot(*run.curve(metric), label=printable(run.name) if len(runs) > 1 else None, **style)
-    return str(plotext.build() if on_terminal else plotext.uncolorize(plotext.build()))
+        marker, colour = _MARKERS[number % len(_MARKERS)], 1 + number % 14
+        plotext.plot(*run.curve(metric), marker="braille" if on_terminal else marker, color=colour)
+        legend.append(plotext.colorize(f"{'━' if on_terminal else marker} {printable(run.name)}", colour))
+    text = plotext.build() + ("   ".join(legend) + "\n" if len(runs) > 1 else "")
+    return str(text if on_terminal else plotext.uncolorize(text))

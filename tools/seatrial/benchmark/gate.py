@@ -1,0 +1,171 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""Holds each run against its like in a baseline. Pure. What cannot be compared fails."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seatrial.acceptance.judging.peers import Norm, Sample, norm_of
+from seatrial.base.console import figure, size_text, some
+from seatrial.benchmark.records import LOSS, MEMORY, THROUGHPUT, Measure, Run
+from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
+
+_STANDARD_ERRORS = 3
+_NEW_BASELINE = "Run as the baseline did, or record a new one."
+
+
+class State(str, enum.Enum):
+    """The worst comes first."""
+
+    REGRESSED = "regressed"
+    UNCLEAR = "unclear"
+    """A throughput has fallen far, but its repeats differ by as much."""
+    SUSPECT = "suspect"
+    """A little worse. More repeats may tell."""
+    IMPROVED = "improved"
+    SAME = "same"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Run
+    measure: str
+    before: float
+    after: float
+    margin: float
+    is_coarse: bool
+    state: State
+
+    def text(self, value: float) -> str:
+        if self.measure == THROUGHPUT:
+            return f"{figure(value)} {self.run.unit}"
+        return size_text(value) if self.measure == MEMORY else f"{value:.4g}"
+
+    @property
+    def change(self) -> str:
+        return f"{(self.after - self.before) / abs(self.before):+.1%}" if self.before else "-"
+
+    def __str__(self) -> str:
+        moved = f"from {self.text(self.before)} to {self.text(self.after)}"
+        return f"{self.measure} went {moved} ({self.change}; the margin is {self.margin:.0%})"
+
+
+def compare(run: Run, earlier: Run, stated_margin: float | None = None) -> list[Comparison]:
+    """Of the measures that both have."""
+    shared = [name for name, each in run.measures.items() if each.values and _values(earlier, name)]
+    return [_compare(run, name, earlier.measures[name].values, stated_margin) for name in shared]
+
+
+def _compare(run: Run, name: str, earlier: Sequence[float], stated_margin: float | None) -> Comparison:
+    measure = run.measures[name]
+    before, after = Sample.of(earlier).value, Sample.of(measure.values).value
+    norm = _norm(earlier, measure)
+    if name == THROUGHPUT and stated_margin is not None:
+        norm = Norm(norm.level, stated_margin, stated_margin)
+    worsening = after - before if measure.better == "lower" else before - after
+
+    def exceeds(share: float, change: float = worsening) -> bool:
+        return change > max(share * abs(before), measure.slack)
+
+    if exceeds(norm.margin):
+        state = State.REGRESSED
+    elif name == THROUGHPUT and exceeds(norm.finest_coarse_margin):
+        state = State.UNCLEAR
+    elif exceeds(1 - norm.suspicious):
+        state = State.SUSPECT
+    else:
+        state = State.IMPROVED if exceeds(norm.margin, -worsening) else State.SAME
+    margin = max(norm.margin, measure.slack / abs(before)) if before else norm.margin
+    return Comparison(run, name, before, after, margin, norm.is_coarse, state)
+
+
+def _norm(earlier: Sequence[float], measure: Measure) -> Norm:
+    """With a level of 1. The wider spread of the two sides stands for both, since a few repeats can agree by chance."""
+    sides, least = (earlier, measure.values), measure.least_margin
+    if not (freedom := sum(len(side) - 1 for side in sides)):
+        return Norm(1.0, 2 * least, least)
+    deviation = max(abs(Sample.of(side).noise) * math.sqrt(len(side)) for side in sides)
+    noise = deviation * math.sqrt(sum(1 / len(side) for side in sides))
+    return norm_of([Sample(1.0, noise)], least, _STANDARD_ERRORS * (1 + 1 / freedom))  # About as Student's t grows.
+
+
+def wants_repeat(run: Run, earlier: Run | None, stated_margin: float | None) -> bool:
+    """Nothing fails on a few repeats, and no baseline is left too coarse to show a slowdown."""
+    speed = run.measures.get(THROUGHPUT)
+    if speed and stated_margin is None and _norm(speed.values, speed).is_coarse:
+        return True
+    comparisons = compare(run, earlier, stated_margin) if earlier and not differences(earlier, run) else []
+    return any(each.state not in (State.SAME, State.IMPROVED) for each in comparisons)
+
+
+def differences(earlier: Run, run: Run) -> list[str]:
+    """Why they are not alike. A run that is only planned does not know its device yet."""
+    then, now = earlier.conditions, run.conditions
+    found = [f"{name} {then[name]}, not {now[name]}" for name in now if then.get(name, now[name]) != now[name]]
+    if earlier.unit and run.unit and earlier.unit != run.unit:
+        found.append(f"{earlier.unit}, not {run.unit}")
+    return found
+
+
+def obstacle(run: Run | None, earlier: Run | None) -> str | None:
+    """Why one cannot be held against the other."""
+    if run is None or run.verdict == SKIP:
+        return f"the baseline has this run, and it was not made. {_NEW_BASELINE}"
+    if earlier is None or earlier.verdict == SKIP:
+        return f"the baseline lacks this run. {_NEW_BASELINE}"
+    if earlier.verdict != PASS:
+        return "it did not pass in the baseline. Record a new one."
+    if found := differences(earlier, run):
+        return f"the baseline has {'; '.join(found)}. {_NEW_BASELINE}"
+    return None
+
+
+def pairs(runs: Sequence[Run], baseline: Sequence[Run]) -> dict[str, tuple[Run | None, Run | None]]:
+    """Each run with the baseline's of its name and size, by title. Those that both have skipped are left out."""
+    now, then = ({run.title: run for run in side if run.verdict != SKIP} for side in (runs, baseline))
+    return {title: (now.get(title), then.get(title)) for title in now | then}
+
+
+def judge(runs: Sequence[Run], baseline: Sequence[Run], stated_margin: float | None) -> list[Check]:
+    checks = []
+    for title, (run, earlier) in pairs(runs, baseline).items():
+        name = f"{title} against baseline"
+        if why := obstacle(run, earlier) or (run and run.verdict != PASS and "the run did not pass"):
+            checks.append(Check(name, FAIL, f"not compared: {why}"))
+        elif run and earlier:
+            checks += _judge_pair(name, run, earlier, compare(run, earlier, stated_margin))
+    return checks
+
+
+def _judge_pair(name: str, run: Run, earlier: Run, comparisons: list[Comparison]) -> list[Check]:
+    faults = [str(each) for each in comparisons if each.state is State.REGRESSED]
+    new = [measure for measure in run.measures if not _values(earlier, measure)]
+    if lost := [measure for measure in earlier.measures if not _values(run, measure)]:
+        faults.append(f"not compared: this run has no {some(lost)}")
+    if new and not earlier.is_of_earlier_release:
+        faults.append(f"not compared: the baseline has no {some(new)}. Record a new one.")
+    if not (faults or comparisons):
+        faults.append("not compared: the script logs nothing. Call run.log inside seatrial.start_run.")
+    checks = [Check(name, FAIL, "; ".join(faults)) if faults else _without_regression(name, comparisons)]
+    if new and earlier.is_of_earlier_release:
+        checks.append(Check(f"{run.title}: newer measures", SKIP, f"the baseline's release did not record {some(new)}"))
+    return checks
+
+
+def _without_regression(name: str, comparisons: list[Comparison]) -> Check:
+    by_measure, warnings = {each.measure: each for each in comparisons}, []
+    speed, loss = by_measure.get(THROUGHPUT), by_measure.get(LOSS)
+    if speed and speed.state is State.UNCLEAR:
+        return Check.missing(name, f"{speed}, which the repeats are too few or too uneven to tell from chance")
+    if speed and speed.is_coarse:
+        warnings.append(f"the repeats are too few or too uneven to show a slowdown below {speed.margin:.0%}")
+    if loss and loss.state is State.IMPROVED:
+        warnings.append(f"{loss}, though the same run should give the same loss")
+    detail = f"no regression in {some(by_measure)}" + (f"; {speed}" if speed else "")
+    return Check(name, WARN if warnings else PASS, "; ".join(warnings) or detail)
+
+
+def _values(run: Run, measure: str) -> list[float]:
+    return run.measures[measure].values if measure in run.measures else []

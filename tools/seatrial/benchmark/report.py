@@ -1,0 +1,64 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""`seatrial report`: which view suits these folders, in the terminal and on a page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from seatrial.base.files import write_atomically
+from seatrial.benchmark import views
+from seatrial.benchmark.views import Measured
+from seatrial.results.report import charts, terminal
+from seatrial.results.report.page import html_page, trend_page
+from seatrial.results.report.runs import MOST_NAMED_RUNS, RunView, read_runs
+from seatrial.results.report.tables import Section
+from seatrial.results.report.trend import Trend, are_acceptances, trend_of_acceptances
+
+_CHECKS = ("accept", "test", "doctor")
+
+
+def report(runs: list[RunView], page: Path) -> list[Path]:
+    """Returns the files that it wrote."""
+    are_benchmarks = all(run.result.case == "benchmark" for run in runs)
+    if are_acceptances(runs):
+        return _by_date(trend_of_acceptances(runs), [], page)
+    if len(runs) > (2 if are_benchmarks else MOST_NAMED_RUNS):
+        return _by_date(*views.trend_of(runs), page)
+    sections: list[Section] = []
+    if len(runs) == 2 and runs[0].result.case == runs[1].result.case not in _CHECKS:
+        sections += views.before_and_after(Measured.of(runs[0]), Measured.of(runs[1]))
+    benchmarks = [run for run in runs if run.result.case == "benchmark"]
+    sections += [(f"Benchmark: {run.name}", views.runs_table(Measured.of(run).runs)) for run in benchmarks]
+    shown = runs if len(runs) > 1 else _with_parts(runs[0])
+    terminal.show_runs(shown, sections)
+    write_atomically(page, _page(shown, sections))
+    return [page]
+
+
+def benchmark_page(folder: Path, sections: Sequence[Section]) -> str:
+    return _page(_with_parts(*read_runs([folder])), sections)
+
+
+def _page(runs: list[RunView], sections: Sequence[Section]) -> str:
+    benchmarks = [run for run in runs if run.result.case == "benchmark"]
+    pictures = [
+        charts.scaling_chart(f"Scaling: {run.name}", curves)
+        for run in benchmarks
+        if (curves := views.scaling_curves(Measured.of(run).runs))
+    ]
+    return html_page(runs, sections, pictures)
+
+
+def _with_parts(view: RunView) -> list[RunView]:
+    """A benchmark brings the first repeat of each run along."""
+    runs = Measured.of(view).runs if view.result.case == "benchmark" else []
+    parts = [view.folder / run.folder for run in runs if run.folder]
+    return [view, *read_runs([part for part in parts if (part / "result.json").exists()])]
+
+
+def _by_date(trend: Trend, sections: list[Section], page: Path) -> list[Path]:
+    table = page.with_name(page.name.removesuffix(".html") + ".csv")
+    terminal.show_trend(trend, sections)
+    write_atomically(page, trend_page(trend, sections))
+    write_atomically(table, trend.csv())
+    return [page, table]

@@ -1,0 +1,133 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
+"""A benchmark, two of them, or a month of them, as tables and series. A case's own run counts as a benchmark of one."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seatrial.acceptance.judging.peers import Sample
+from seatrial.base.console import figure, size_text, some
+from seatrial.benchmark import gate, scaling
+from seatrial.benchmark.measures import add_repeat, read_measures
+from seatrial.benchmark.records import THROUGHPUT, Run, conditions_of, runs_of
+from seatrial.benchmark.settings import changes, settings_of
+from seatrial.results.report.runs import RunView
+from seatrial.results.report.tables import Section, Table
+from seatrial.results.report.trend import Series, Trend, by_date, date_of
+from seatrial.results.result import FAIL, PASS, WARN, Result
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: Result
+    runs: list[Run]
+
+    @classmethod
+    def of(cls, view: RunView) -> "Measured":
+        result = view.result
+        if result.case == "benchmark":
+            return cls(result, runs_of(result, view.folder))
+        run = Run(result.case, result.topology.get("world_size") or 1, view.verdict, conditions=conditions_of(result))
+        add_repeat(run, read_measures(view.folder, result), result.summary, {})
+        return cls(result, [run] if run.measures else [])
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return settings_of(self.result, self.runs)
+
+
+def summary_of(now: Measured, baseline: Measured | None, margin: float | None) -> list[Section]:
+    """What is wrong comes first."""
+    is_bad = {check.name: check.status == FAIL or check.is_required for check in now.result.checks}
+    problems = [check for check in now.result.checks if is_bad[check.name] or check.status == WARN]
+    problems.sort(key=lambda check: not is_bad[check.name])
+    sections = [("What is wrong", [["status", "check", "detail"], *([c.status, c.name, c.detail] for c in problems)])]
+    sections += before_and_after(baseline, now, margin) if baseline else []
+    return [*sections, ("Runs", runs_table(now.runs))]
+
+
+def before_and_after(before: Measured, after: Measured, margin: float | None = None) -> list[Section]:
+    comparisons, unlike = [], []
+    for title, (run, earlier) in gate.pairs(after.runs, before.runs).items():
+        if why := gate.obstacle(run, earlier):
+            unlike.append([title, why.partition(". Run as")[0]])
+        elif run and earlier:
+            comparisons += gate.compare(run, earlier, margin)
+    comparisons.sort(key=lambda each: list(gate.State).index(each.state))
+    moved = [each for each in comparisons if each.state is not gate.State.SAME]
+    changed = changes(before.settings, after.settings)
+    hosts = [each.result.topology.get("hosts", []) for each in (before, after)]
+    if all(hosts) and set(hosts[0]) != set(hosts[1]):  # Only those that differ.
+        changed.append(["hosts", *(some(sorted({*one} - {*other})) or "-" for one, other in (hosts, hosts[::-1]))])
+    return [
+        ("What moved", _comparisons_table(moved)),
+        ("What changed", [["setting", "before", "after"], *(changed or [["nothing that is recorded", "", ""]])]),
+        ("Not compared", [["run", "why"], *unlike]),
+        ("What stayed", _comparisons_table([each for each in comparisons if each.state is gate.State.SAME])),
+    ]
+
+
+def _comparisons_table(comparisons: Sequence[gate.Comparison]) -> Table:
+    table = [["run", "measure", "before", "after", "change", "margin", "state"]]
+    for each in comparisons:
+        values = [each.text(each.before), each.text(each.after), each.change, f"{each.margin:.0%}"]
+        table.append([each.run.title, each.measure, *values, each.state.value])
+    return table
+
+
+def runs_table(runs: Sequence[Run]) -> Table:
+    table = [["case", "ranks", "verdict", "throughput", "repeats", "MFU", "memory", "scaling"]]
+    for run in runs:
+        speeds = run.measures[THROUGHPUT].values if THROUGHPUT in run.measures else []
+        spread = f", {figure(min(speeds))} to {figure(max(speeds))}" if len(speeds) > 1 else ""
+        table.append(
+            [
+                run.name,
+                str(run.ranks),
+                run.verdict,
+                f"{figure(run.throughput)} {run.unit}" if run.throughput else "-",
+                f"{run.repeats}{spread}" if run.repeats else "-",
+                f"{run.mfu:.1%}" if run.mfu else "-",
+                size_text(run.peak_memory_bytes) if run.peak_memory_bytes else "-",
+                scaling.scaling_text(run, runs),
+            ]
+        )
+    return table
+
+
+def scaling_curves(runs: Sequence[Run]) -> dict[str, dict[int, float]]:
+    """Each curve's efficiency by ranks."""
+    return {
+        f"{base.name}, from x{base.ranks}": {run.ranks: scaling.efficiency(run, base) for run in (base, *larger)}
+        for base, *larger in scaling.curves(runs)
+    }
+
+
+def trend_of(views: Sequence[RunView]) -> tuple[Trend, list[Section]]:
+    """With what changed on each date. Runs of one name that are not alike are different series."""
+    views = by_date(views)
+    measured = [Measured.of(view) for view in views]
+    kinds: dict[str, list[Run]] = collections.defaultdict(list)
+    series: dict[tuple[str, str], Series] = {}
+    for place, run in ((place, run) for place, each in enumerate(measured) for run in each.runs if run.verdict == PASS):
+        known = kinds[run.title]
+        if all(gate.differences(each, run) for each in known):
+            known.append(run)
+        kind = next(each for each in known if not gate.differences(each, run))
+        subject = run.title if kind is known[0] else f"{run.title} ({some(_unlike(known[0], kind), 2)})"
+        for name, measure in run.measures.items():
+            label = run.unit if name == THROUGHPUT and run.unit else name
+            own = series.setdefault((subject, label), Series(subject, label, {}, measure.better == "higher"))
+            own.values[place] = Sample.of(measure.values).value
+    settings = [each.settings for each in measured]
+    changed = {place: changes(*pair) for place, pair in enumerate(itertools.pairwise(settings), 1)}
+    rows = [[date_of(views[place]), *row] for place, found in changed.items() for row in found]
+    trend = Trend(views, list(series.values()), "case", [place for place, found in changed.items() if found])
+    return trend, [("What changed", [["date", "setting", "before", "after"], *rows])]
+
+
+def _unlike(first: Run, run: Run) -> list[str]:
+    found = [f"{name} {value}" for name, value in run.conditions.items() if first.conditions.get(name, value) != value]
+    return found or [str(run.unit)]
