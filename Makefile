@@ -54,7 +54,7 @@ simulate-burn-in: $(VENV)/.test
 
 # It installs nothing: it takes the environment if there is one, and otherwise $(PYTHON) as it is.
 gpu-proof:
-	PYTHONPATH="$(CURDIR)/tools$${PYTHONPATH:+:$$PYTHONPATH}" "$(or $(wildcard $(BIN)/python),$(PYTHON))" -m tests.benchmarks.gpu_proof $(PROOF)
+	PYTHONPATH="$(CURDIR)/tools$${PYTHONPATH:+:$$PYTHONPATH}" "$(or $(wildcard $(BIN)/python),$(PYTHON))" -m tests.proof $(PROOF)
 
 bench: $(VENV)/.test
 	"$(BIN)/python" -m tests.benchmarks.run $(BENCH)

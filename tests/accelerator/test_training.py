@@ -12,7 +12,7 @@ import pytest
 from tests.cases.reference import RECORD_GRADIENTS, assert_equal_to_plain
 from tests.ranks import NAME_HOSTS, Job, host_per_rank
 from tests.simulated import IN_A_FORKED_RANK, with_devices
-from tests.support import DDP, FSDP, PIPELINE, ROOT, losses_of, result_of, run, script, seatrial
+from tests.support import DDP, FSDP, PIPELINE, losses_of, result_of, script, seatrial
 
 TINY = ("--hidden_width=64", "--intermediate_size=96", "--max_context_width=16", "--train_batch_size=2")
 WITH_TF32 = "import torch; torch.set_float32_matmul_precision('high')\n"
@@ -90,9 +90,12 @@ Lifecycle.begin_step = lambda self, step: (note(f"step-{step}"), begin(self, ste
 """
 
 
-@pytest.mark.parametrize(("flags", "expected"), [("--cp=2", []), ("--model=moe_debug --ep=2", ["_visit_experts"] * 2)])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("--cp=2", []), ("--model=moe_debug", []), ("--model=moe_debug --ep=2", ["_visit_experts"] * 2)],
+)
 def test_a_step_that_is_not_logged_waits_for_neither_the_device_nor_the_other_ranks(flags, expected):
-    """Only a router's choices must come to the host, once a layer."""
+    """Only the sizes of the experts' exchange must come to the host, once a layer."""
     words = (FSDP, *TINY, "--logging_freq=3", "--max_steps=6", "--epochs=9", "--global_batch_size=4", *flags.split())
     simulated(2, *words, before=COUNT_BLOCKING, env=lambda rank: {"SIM_WAITS": f"waits-{rank}"}).finish()
     for rank in range(2):
@@ -218,20 +221,3 @@ def test_gpus_that_a_cpu_build_leaves_idle_are_a_finding():
 def test_the_benchmark_has_a_real_size_on_accelerators():
     for flags, model in (((), "medium"), (("--", "--device=cpu"), "debug")):
         assert f"--model={model} " in seatrial("benchmark", "--dry-run", *flags, env={"SLURM_GPUS_ON_NODE": 2}).stdout
-
-
-@pytest.mark.cluster
-@pytest.mark.timeout(700)
-def test_the_gpu_proof_rehearsed():
-    """It needs no root, but is too slow for `make test`."""
-    words = (
-        sys.executable,
-        "-m",
-        "tests.benchmarks.gpu_proof",
-        "--model=debug",
-        "--no_compile",
-        f"--output_dir={Path('out').resolve()}",
-    )
-    run(*words, env=with_devices(1, SIM_MEMORY=64 << 20), cwd=ROOT, timeout=650)
-    passed = {name for name, check in result_of("out")["by_name"].items() if check["status"] == "PASS"}
-    assert passed > {"ddp", "pipeline", "offload", "resume", "accept: compute", "stock recipe"}

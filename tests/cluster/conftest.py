@@ -19,8 +19,15 @@ from tests.support import NOWHERE, ROOT, pinned_torch, run
 # Two workers run a lane each, with labs of their own. The files of the first are in their order, and take about as long
 # as all the others. Then the last one runs alone, since it judges speeds and has budgets to keep.
 SLURM_LANE = (
-    *("cluster/test_slurm.py", "cluster/test_mpi.py", "cluster/test_hyperpod.py", "cluster/test_servers.py"),
-    *("accelerator/test_training.py", "acceptance/test_checks.py", "launch/test_running.py", "training/test_text.py"),
+    *(
+        "cluster/test_slurm.py",
+        "cluster/test_mpi.py",
+        "cluster/test_pbs.py",
+        "cluster/test_pyxis.py",
+        "cluster/test_hyperpod.py",
+        "cluster/test_servers.py",
+    ),
+    *("acceptance/test_checks.py", "launch/test_running.py", "training/test_text.py"),
     *("acceptance/test_accept.py", "launch/test_settings.py", "training/test_transformers_script.py"),
     "cluster/test_acceptance.py",
 )

@@ -12,6 +12,7 @@ import pytest
 from seatrial.base.errors import UsageError
 from seatrial.cluster.machine import Machine
 from seatrial.cluster.mpiexec import forwarding
+from seatrial.launch import system as launch_system
 from seatrial.launch.command import rank_line
 from seatrial.launch.options import LaunchOptions
 from seatrial.launch.placement import Placement
@@ -19,7 +20,7 @@ from seatrial.launch.system import system_of
 from seatrial.protocol import JobContext
 from tests.launch.test_command import SLURM, pbs, plan
 from tests.ranks import Job
-from tests.support import SEATRIAL, background, result_of, run, script, seatrial, stand_ins, wait_for
+from tests.support import SEATRIAL, background, has_ended, result_of, run, script, seatrial, stand_ins, wait_for
 
 QSTAT = """Job Id: 9.pbs
     Resource_List.filesystems = home:fl
@@ -199,3 +200,18 @@ def test_vitals_show_a_slow_device_and_the_ports_and_others_can_read_them():
     assert values["rank_probe_seconds", True] >= 0.4 and values["rank_probe_seconds", False] > 0
     assert (values["port_errors", False], values["ports_up", False]) == (7, 1) and ("ports_up", True) not in values
     assert Path("m.prom").stat().st_mode & 0o777 == 0o644 and result_of("out")["verdict"] == "PASS"
+
+
+def test_a_keeper_ends_its_rank_when_its_parent_is_gone():
+    keeper = f"{sys.executable} -m seatrial.launch.keeper sh -c 'echo $$ >rank; exec sleep 999'"
+    with background("sh", "-c", f"{keeper}; exit", log="log") as parent:
+        rank = int(wait_for(Path("rank").read_text))
+        parent.kill()
+    wait_for(lambda: has_ended(rank), "the end of the rank")
+
+
+def test_a_container_job_counts_gpus_without_torch(monkeypatch):
+    monkeypatch.setattr(launch_system, "has_device_files", lambda: True)
+    monkeypatch.setattr(launch_system, "usable_gpu_files", lambda _env: 8)
+    monkeypatch.setattr(sys, "executable", "/absent")
+    assert launch_system.detect_system(LaunchOptions(container=["apptainer"])).accelerators == 8

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Tensors on `sim:N` whose memory is the host's. Each operator runs on CPU aliases of it, under CUDA's rules."""
 
+import functools
 import importlib.util
 import os
 import threading
@@ -145,6 +146,8 @@ def _to_copy(tensor, *, dtype=None, device=None, non_blocking=False, memory_form
 def install():
     everything, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(run_on_host, "PrivateUse1")
+    # CUDA has a kernel of its own, where torch's general one would read the offsets on the host.
+    kernels.impl("_grouped_mm", functools.partial(run_on_host, aten._grouped_mm.default), "PrivateUse1")
     for name, kernel in {"_copy_from": _copy, "_to_copy": _to_copy, "record_stream": lambda *_: None}.items():
         kernels.impl(name, kernel, "PrivateUse1")
     _libraries.extend((everything, kernels))

@@ -62,6 +62,12 @@ class JobContext(msgspec.Struct, frozen=True, omit_defaults=True, rename=variabl
     """The run's folder, whatever the script names: a benchmark must not resume a real run, nor train it on."""
     attempt: _Count = 0
     """Retries by our launcher before this start."""
+    requeues: _Count = 0
+    """By a scheduler that tells its jobs so only when asked."""
+    threads: _Count | None = None
+    """What the job asked such a scheduler for."""
+    nodes: _Count | None = None
+    """How many hosts to use, where the allocation has more in case some are excluded."""
     exclude: str = ""
     """Hosts of the allocation to leave unused, with commas between."""
     job_script: str | None = None
@@ -69,6 +75,8 @@ class JobContext(msgspec.Struct, frozen=True, omit_defaults=True, rename=variabl
     gpus_per_node: _Count | None = None
     supervisor: str | None = None
     """For the keeper alone: a token, a port and the launcher's addresses."""
+    launcher_patience: float | None = None
+    """Seconds after which a keeper takes an unreachable launcher for gone, and ends its rank."""
     agent_token: str | None = None
     """With which an agent of the acceptance proves itself to the launcher."""
     status_file: str | None = None

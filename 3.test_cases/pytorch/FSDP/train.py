@@ -95,7 +95,7 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape) -> No
             loss.backward()
             own_loss += loss.detach()
 
-        grad_norm = distributed.clip_grad_norm_(model, args.grad_clip)
+        grad_norm = distributed.clip_grad_norm_(model, args.grad_clip, optimizers=optimizers.values())
         run.expect_finite("the gradient", grad_norm)
         lr = learning_rate(schedule, step)
         for optimizer in optimizers.values():

@@ -51,7 +51,9 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape, layer
             if step == turn.first_step:
                 with run.history.timing("evaluation"):
                     run.check(pipeline.compare_with_unsplit(run, args, turn.schedule, stages, batch, loss))
-            grad_norm = distributed.clip_grad_norm_(stages.model, args.grad_clip, uncounted=stages.duplicates)
+            grad_norm = distributed.clip_grad_norm_(
+                stages.model, args.grad_clip, uncounted=stages.duplicates, optimizers=[optimizer]
+            )
             lr = llama.Schedule.of(args).at(step - turn.first_step + 1)
             for group in optimizer.param_groups:
                 group["lr"] = lr

@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Bad silicon, for the drill. Every host loads this and pays for the wrapper, and one host flips bits."""
+"""Bad silicon, for the drill and the GPU's proof. Every host pays for this wrapper, and one host flips bits."""
 
 import importlib.abc
 import importlib.util
@@ -32,10 +32,11 @@ def spoil(torch):
 
         return kernel
 
+    key = torch._C._dispatch_key_for_device(os.environ.get("LAB_BAD_DEVICE", "cpu"))
     spoil.library = torch.library.Library("aten", "IMPL")
     for operator in operators:
-        kernel = wrapped(torch.library.get_kernel(f"aten::{operator}", "CPU"))
-        spoil.library.impl(operator, kernel, "CPU", with_keyset=True, allow_override=True)
+        kernel = wrapped(torch.library.get_kernel(f"aten::{operator}", key))
+        spoil.library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
 class AfterTorch(importlib.abc.MetaPathFinder):

@@ -91,6 +91,11 @@ class Fleet:
         return 3.0 if self.on_cpu else 10.0 + 3 * self.join_pair + self.per_node
 
     @property
+    def compile_seconds(self) -> float:
+        """For the training check's one kind of block and its loss, with cold caches."""
+        return 0.0 if self.on_cpu else 40.0
+
+    @property
     def whole_seconds(self) -> float:
         """After the load: joining, and the checks of fixed size."""
         return 3 * self.join_all + (9.0 if self.on_cpu else 60.0)
@@ -118,7 +123,12 @@ QUICK = Durations(0.15, 20.0, 2.0)
 
 def extra_seconds(fleet: Fleet, plan: Plan) -> float:
     """The least for the checks that only some runs have."""
-    return plan.site_seconds + 2 * fleet.join_pair * bool(plan.site_seconds) + len(plan.storage) * _SHORTEST_STORAGE
+    of_site = plan.site_seconds + 2 * fleet.join_pair * bool(plan.site_seconds)
+    return of_site + len(plan.storage) * _SHORTEST_STORAGE + _compile_seconds(fleet, plan)
+
+
+def _compile_seconds(fleet: Fleet, plan: Plan) -> float:
+    return fleet.compile_seconds if "training" in plan.checks else 0.0
 
 
 def shortest_budget(fleet: Fleet, *, has_links: bool = True, share_of_whole: float = 1) -> float:
@@ -140,4 +150,5 @@ def divide_budget(fleet: Fleet, seconds_left: float, start_up_took: float, plan:
     streams = max(1, _STREAMS_OF_A_PAIR * fleet.turns * fleet.link_rounds)
     stream = min(max(0.3 * free / streams, _SHORTEST_STREAM), _LONGEST_STREAM)
     each = min(max(0.04 * free, 1.0), _LONGEST_TRAINING)
-    return Durations(stream, each, each, whole + 3 * each + _SLACK * seconds_left, storage)
+    kept_back = whole + _compile_seconds(fleet, plan) + 3 * each + _SLACK * seconds_left
+    return Durations(stream, each, each, kept_back, storage)

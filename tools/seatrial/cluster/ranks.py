@@ -3,6 +3,7 @@
 """Which rank am I, and where do the ranks meet, under any launcher."""
 
 import collections
+import contextlib
 import re
 import zlib
 from collections.abc import Sequence
@@ -29,7 +30,16 @@ def _standard(env: Env) -> Ranks | None:
     rank, size, local_rank, local_size = (integer_variable(env, name) for name in STANDARD_VARIABLES)
     if rank is None or size is None:
         return None
+    # enroot's PyTorch hook and many job scripts copy the launcher's numbers, and leave this one out.
+    if local_size is None and (launchers := _of_launcher(env)) and (launchers.rank, launchers.size) == (rank, size):
+        local_rank, local_size = launchers.local_rank if local_rank is None else local_rank, launchers.local_size
     return Ranks(rank, size, local_rank or 0, local_size or (local_rank or 0) + 1, "RANK and WORLD_SIZE")
+
+
+def _of_launcher(env: Env) -> Ranks | None:
+    with contextlib.suppress(UsageError):  # It may tell too little, and the standard variables do without it.
+        return _mpi(env) or scheduler_ranks(env)
+    return None
 
 
 def _mpi(env: Env) -> Ranks | None:

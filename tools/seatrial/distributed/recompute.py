@@ -12,7 +12,7 @@ from seatrial.base.errors import unknown
 from seatrial.spec.preset import Recompute
 
 # By name, since each device and each version of torch has attention kernels of its own.
-_COSTLY = ("mm", "addmm", "_scaled_mm", "_linear_pointwise", "_scaled_dot_product_")
+_COSTLY = ("mm", "addmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise", "_scaled_dot_product_")
 
 
 def recompute(block: nn.Module, how: Recompute) -> None:

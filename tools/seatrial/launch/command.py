@@ -22,7 +22,7 @@ from seatrial.launch.rendezvous import is_taken_by_us
 from seatrial.launch.system import System
 from seatrial.protocol import JobContext
 
-TORCHRUN, TORCHRUN_ON_ONE_MACHINE = "torch.distributed.run", "seatrial.distributed.torchrun"
+TORCHRUN = "seatrial.distributed.torchrun"
 # Left over from an outer launcher, these would outrank what ours sets.
 _STALE = (*STANDARD_VARIABLES, "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 
@@ -110,7 +110,7 @@ def _torchrun(system: System, placement: Placement) -> list[str]:
     # A platform's name for its only node may be a service's, or not yet known.
     address = LOOPBACK if rendezvous else system.env.get("MASTER_ADDR") or LOOPBACK
     port = rendezvous.port if rendezvous else master_port(system.env) if system.env.get("MASTER_PORT") else 0
-    return ["-m", TORCHRUN_ON_ONE_MACHINE, address, str(port), ranks]
+    return ["-m", TORCHRUN, address, str(port), ranks]
 
 
 def _step(system: System, placement: Placement, cpu_bind: str) -> Step:

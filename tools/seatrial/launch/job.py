@@ -66,8 +66,11 @@ class Job:
 
     def start_over_if_due(self) -> None:
         """Call last: the scheduler may end this job at once."""
-        scheduler = self._session.system.scheduler
-        if self._decisions[-1].start_over and (how := scheduler.start_over(self._left_out, self._next_context())):
+        if not self._decisions[-1].start_over:
+            return
+        self._session.remove_container()
+        context = msgspec.structs.replace(self._next_context(), nodes=len(self._session.placement.hosts))
+        if how := self._session.system.scheduler.start_over(self._left_out, context):
             self._tell(f"{how} without {','.join(self._left_out)}")
 
     def _next_context(self) -> JobContext:

@@ -25,7 +25,7 @@ from seatrial.base.status import print_failure
 from seatrial.cluster import cpus, network
 from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port
 from seatrial.cluster.schedulers import without_presets
-from seatrial.cluster.variables import Ranks
+from seatrial.cluster.variables import Ranks, job_context
 from seatrial.launch.link import Link, connect
 from seatrial.launch.relay import Relay
 from seatrial.protocol import ToKeeper
@@ -42,7 +42,9 @@ def main(words: list[str]) -> int:
         _bind(words.pop(0).partition("=")[2], ranks)
     command = words[1:] if words[0] == "--" else words
     supervisor = env.pop(protocol.variable("supervisor"), "").split()
-    link = _connect(*supervisor) if supervisor else None
+    parent, link = os.getppid(), _connect(*supervisor) if supervisor else None
+    if link and (seconds := job_context(env).launcher_patience):
+        link.break_when_unreachable_for(seconds)
     with network.reserve_port() as holder, tempfile.NamedTemporaryFile("rb", prefix="seatrial-") as events:
         if link:
             link.send(protocol.Hello(supervisor[0], ranks.rank, holder.getsockname()[1]))
@@ -56,7 +58,7 @@ def main(words: list[str]) -> int:
         env.setdefault("MASTER_PORT", str(start.master_port or master_port(env)))
         if ranks.rank or sys.platform != "linux":  # Only Linux lets the store bind a held port.
             holder.close()
-        code = _run(command, env | ranks.variables(), link, events, relays=ranks.size > 1)
+        code = _run(command, env | ranks.variables(), link, events, parent, relays=ranks.size > 1)
     if link is None:
         return 128 - code if code < 0 else code
     # The supervisor has the code and ends the job in good order. The launcher would only add noise.
@@ -118,7 +120,13 @@ def _post_sentry(rank: int, events: str) -> "subprocess.Popen[bytes]":
 
 
 def _run(
-    command: list[str], env: dict[str, str], link: Link[ToKeeper] | None, events: IO[bytes], *, relays: bool
+    command: list[str],
+    env: dict[str, str],
+    link: Link[ToKeeper] | None,
+    events: IO[bytes],
+    parent: int,
+    *,
+    relays: bool,
 ) -> int:
     relay = Relay() if relays else None
     try:
@@ -143,6 +151,11 @@ def _run(
         received.append(number)
         pass_on(number)
 
+    def end_if_orphaned() -> None:
+        """MPICH starts its ranks in sessions of their own, which a scheduler does not end with the job."""
+        if os.getppid() != parent:
+            pass_on(signal.SIGKILL)
+
     received: list[int] = []
     for number in PASSED_SIGNALS:
         signal.signal(number, on_signal)
@@ -156,6 +169,7 @@ def _run(
             link.send(protocol.Signalled(received.pop()))
         if ended:
             break
+        end_if_orphaned()
         if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
             last_heartbeat = time.monotonic()
             link.send(protocol.Heartbeat())
@@ -167,7 +181,9 @@ def _run(
             for message in messages or ():
                 if isinstance(message, protocol.PassSignal):
                     pass_on(message.number)
-    code = child.wait()
+    while (code := child.poll()) is None:  # It runs unsupervised.
+        end_if_orphaned()
+        time.sleep(0.1)
     pass_on(signal.SIGKILL)
     sentry.communicate()
     if relay:

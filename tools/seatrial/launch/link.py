@@ -10,6 +10,7 @@ import resource
 import select
 import selectors
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -24,6 +25,7 @@ Incoming = TypeVar("Incoming")
 NO_SECRET = "-"
 """The token among launchers that a platform has started, since they share no secret."""
 _MAX_MESSAGE_BYTES = 256 << 20
+_KEEP_ALIVE_SECONDS = 10
 _SEGMENT_BYTES = 1000  # So that the launcher is still heard through a path that loses full-sized packets.
 
 
@@ -43,6 +45,14 @@ class Link(Generic[Incoming]):
     def has_unread(self) -> bool:
         """Whether more came with the message that was last awaited."""
         return bool(self._unread)
+
+    def break_when_unreachable_for(self, seconds: float) -> None:
+        """A host that dies closes nothing. Its kernel answers for a process that is only busy, or stopped."""
+        if sys.platform == "linux":
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                self.socket.setsockopt(socket.IPPROTO_TCP, option, _KEEP_ALIVE_SECONDS)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
 
     def send(self, message: msgspec.Struct) -> None:
         # A broken link shows on the next receive.

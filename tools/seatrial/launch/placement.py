@@ -66,7 +66,9 @@ def place(system: System, options: LaunchOptions) -> Placement:
     hosts = list(slots)
     if options.nproc:
         options = _with_total(options, options.nproc, max(1, len(hosts) - options.spares), system.accelerators)
-    nodes = options.nodes or max(1, len(hosts) - options.spares)
+    nodes = options.nodes or job_context(system.env).nodes or max(1, len(hosts) - options.spares)
+    if job_context(system.env).nodes:  # A resubmitted job has extra hosts, which may all be good.
+        options = replace(options, spares=max(0, len(hosts) - nodes))
     if nodes + options.spares > len(hosts):
         spares = f" and {options.spares} spare" if options.spares else ""
         where = str(options.hostfile) if system.listed else "the allocation"

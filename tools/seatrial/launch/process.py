@@ -14,7 +14,7 @@ import psutil
 
 from seatrial.base.errors import UsageError
 from seatrial.cluster.mpiexec import HOSTFILE, forwarding
-from seatrial.launch.command import TORCHRUN, TORCHRUN_ON_ONE_MACHINE, Line
+from seatrial.launch.command import TORCHRUN, Line
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def _end(process: "subprocess.Popen[Any]") -> None:
     with contextlib.suppress(psutil.Error):
         family = psutil.Process(process.pid).children(recursive=True)
     # srun and mpiexec need a moment to end their remote tasks. torchrun has none, and would print a traceback.
-    if {TORCHRUN, TORCHRUN_ON_ONE_MACHINE}.isdisjoint(process.args):  # type: ignore[arg-type]
+    if TORCHRUN not in process.args:  # type: ignore[operator]
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(2)

@@ -15,11 +15,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import IO
 
+from seatrial.base.console import some, tell
 from seatrial.base.errors import Failure
 from seatrial.base.secrets import keep_in_clear
 from seatrial.base.signals import catch_unless_ignored
 from seatrial.cluster import network
 from seatrial.cluster.hostlist import MAX_HOSTS
+from seatrial.launch import container
 from seatrial.launch.attempt import Attempt
 from seatrial.launch.command import Line, host_line, rank_line
 from seatrial.launch.keeper import PASSED_SIGNALS
@@ -33,6 +35,7 @@ from seatrial.spec.pins import pins
 
 AT_ONCE = 64
 """Launches. A scheduler is slow to start more."""
+_ORPHAN_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Session:
         self.options = options
         self.system = system or detect_system(options)
         self.placement = place(self.system, options)
+        self._container_name = container.name_for(self.system.container, self.system.scheduler.job_id)
+        if self._container_name:
+            self.system = container.named(self.system, self._container_name)
+        self._unpacked_on: Placement | None = None
         keep_in_clear([*self.system.scheduler.hosts, *self.placement.hosts, *self.placement.spares])
         self.requeues = bool(options.auto_retry)
         """Whether the job is queued again if this host is lost. Otherwise it is ended."""
@@ -75,12 +82,15 @@ class Session:
 
         self._handlers = catch_unless_ignored(PASSED_SIGNALS, catch)
         self.guard(self.placement.hosts)
+        if self._container_name and not self.options.dry_run:
+            self._unpack_container()
         return self
 
     def __exit__(self, *_: object) -> None:
         for task in self._started.values():
             task.cancelled.set()
         self._pool.shutdown()
+        self.remove_container()
         self._guard.close()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
@@ -105,6 +115,23 @@ class Session:
             self._guard_words, silent = words, dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
             self._guard.enter_context(started(Line(words, dict(self.system.env)), **silent))
 
+    def remove_container(self) -> None:
+        if self._container_name and self._unpacked_on:
+            placement, self._unpacked_on = self._unpacked_on, None
+            container.remove(self.system, placement, self._container_name)
+
+    def _unpack_container(self) -> None:
+        """Before any clock starts, and on the spares too. A host that fails here fails its next step, and is named."""
+
+        def unpack(placement: Placement) -> Task:
+            return Task(["/bin/true"], placement, container.UNPACK_SECONDS, is_probe=True)
+
+        hosts = self.system.scheduler.in_rank_order([*self.placement.hosts, *self.placement.spares])
+        self._unpacked_on = self.on(hosts)
+        tell(f"unpacking the image on {some(hosts)}")
+        if self.run(unpack(self._unpacked_on)).failure and not self.interruption:
+            self.probe_each(hosts, unpack)
+
     def on(self, hosts: Sequence[str]) -> Placement:
         return replace(self.placement, hosts=list(hosts), spares=[])
 
@@ -114,6 +141,9 @@ class Session:
         line = rank_line(self.system, self.options, task.placement, task.command, auto_resume=task.auto_resume)
         # By the whole job's placement: an acceptance launches on each host alone, and they then meet.
         defaults = network.loopback_settings() if self.placement.is_one_machine else {}
+        # Nothing else ends the ranks of an mpiexec whose host has died, and PBS soon gives their nodes away.
+        usual = _ORPHAN_SECONDS if task.placement.launcher == "mpiexec" else task.patience
+        defaults |= JobContext(launcher_patience=self.options.patience or usual).encode()
         return replace(line, env=defaults | line.env | {variable("attempt"): "0"} | task.context.encode())
 
     def run(self, task: Task) -> Attempt:

@@ -28,7 +28,8 @@ from seatrial.spec.pins import pins
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 """These end any job. SIGUSR1 only asks a run to stop, and another program may take it for something else."""
 VANISHED = "vanished: its process, its host or its network is gone"
-_SUSPICIOUS_SILENCE = 4.0
+STOP_FILE = "stop"
+_SUSPICIOUS_SILENCE, _SECONDS_BETWEEN_LOOKS = 4.0, 2.0
 # After a failure the other ranks get a moment to say what they saw, and rank 0 to write the verdict.
 _TERMINATE_AFTER, _KILL_AFTER, _GIVE_UP_AFTER = 1.0, 8.0, 10.0
 
@@ -59,7 +60,7 @@ class Supervisor:
         self._stop: int | None = None
         self._first_hello = self._failed_at = self._kill_at = self._grace_ends = math.inf
         self._due = time.monotonic() + limits.seconds
-        self._asked_scheduler = 0.0
+        self._asked_scheduler = self._looked = 0.0
 
     def run(self, line: Line, log: IO[str] | None = None) -> Attempt:
         local, self._attempt.supervised = self._placement.stays_on(self._system.machine.hostname), line.supervised
@@ -71,6 +72,7 @@ class Supervisor:
             with started(line, stdout=log, stderr=log) as process:
                 while not self._done(process):
                     self._listen(listener, 0.05)
+                    self._look_for_stop_file()
                     self._pass_signals(process, line.supervised)
                     self._enforce_deadlines()
                 while self._listen(listener, 0):
@@ -140,6 +142,14 @@ class Supervisor:
         rank.lost = how
         self._failed_at = min(self._failed_at, time.monotonic())
 
+    def _look_for_stop_file(self) -> None:
+        """PBS has no way to signal a job without killing it."""
+        if (folder := self._attempt.folder) and time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
+            self._looked = time.monotonic()
+            with contextlib.suppress(OSError):
+                (folder / STOP_FILE).unlink()
+                self._signals.append(signal.SIGUSR1)
+
     def _pass_signals(self, process: "subprocess.Popen[Any]", supervised: bool) -> None:
         for number in self._signals[self._signals_passed :]:
             self._signals_passed += 1
@@ -171,7 +181,8 @@ class Supervisor:
         waiting = [rank for rank in self._ranks.values() if not rank.over]
         missed = [rank for rank in waiting if not rank.joined and now - self._first_hello > _SUSPICIOUS_SILENCE]
         silent = [rank for rank in waiting if self._running and now - rank.heard > _SUSPICIOUS_SILENCE]
-        dead = self._dead_hosts() if (missed or silent) and now - self._asked_scheduler > _SUSPICIOUS_SILENCE else []
+        may_ask = now - self._asked_scheduler > self._system.scheduler.seconds_between_queries
+        dead = self._dead_hosts() if (missed or silent) and may_ask else []
         for rank in missed + silent:
             if rank.host in dead or now - (rank.heard if rank.joined else self._first_hello) > self._limits.patience:
                 self._lose(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from seatrial.base.errors import Failure
 from seatrial.cluster.hostfile import read_hostfile
-from seatrial.cluster.machine import Machine, read_machine
+from seatrial.cluster.machine import Machine, read_machine, usable_gpu_files
 from seatrial.cluster.mpiexec import mpi_flavour
 from seatrial.cluster.schedulers import Scheduler, allocated_gpus, detect_scheduler
 from seatrial.cluster.sites import detect_site
@@ -22,7 +22,8 @@ from seatrial.launch.options import LaunchOptions
 from seatrial.spec.hardware import find_instance
 from seatrial.spec.site import Site
 
-IMAGE_PYTHON = "/opt/seatrial/bin/python"
+IMAGE_PREFIX = "/opt/seatrial"
+IMAGE_PYTHON = f"{IMAGE_PREFIX}/bin/python"
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dri/renderD*", "/dev/dxg")
 _COUNT_DEVICES = "import torch; print(torch.accelerator.device_count())"
 
@@ -71,7 +72,10 @@ def detect_system(options: LaunchOptions) -> System:
     # A stated count outranks what torch sees, so that a missing GPU shows.
     unstated = not system.accelerators and allocated_gpus(system.env) is None
     if unstated and not options.nproc_per_node and has_device_files():
-        system = replace(system, accelerators=_count_devices())
+        # The image has the only torch, and asking it would take a step of its own.
+        system = replace(system, accelerators=usable_gpu_files(system.env) if options.container else _count_devices())
+    if not (options.local or options.dry_run):
+        system = replace(system, env={**system.env, **system.scheduler.job_facts().encode()})
     launchers = (options.launcher, system.site.launcher, system.scheduler.launcher)
     if system.mpi is None and (options.hostfile or "mpiexec" in launchers):
         system = replace(system, mpi=_installed_mpi())

@@ -16,7 +16,7 @@ from seatrial.distributed.fsdp import Units, local_part, wrap_model_for_fsdp
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.meshes import dense_mesh, expert_mesh
 from seatrial.distributed.recompute import recompute
-from seatrial.distributed.runtime import world
+from seatrial.distributed.runtime import gather, watchdog, world
 from seatrial.models.families import family_of
 from seatrial.models.family import Model
 from seatrial.models.float8 import Float8, multiply_in_float8
@@ -40,10 +40,10 @@ def plain_model(shape: Shape, seed: int, device: torch.device) -> Model:
     return model
 
 
-def sharded_model(shape: Shape, layout: Layout, *, bf16: bool = False) -> Model:
+def sharded_model(shape: Shape, layout: Layout, *, bf16: bool = False, compile_blocks: bool = False) -> Model:
     """For the checks: the FSDP case's steps, with the public `wrap_model_for_fsdp`. Its weights are not set yet."""
     model = empty_model(shape)
-    parallelise(model, layout, dense_mesh(layout))
+    parallelise(model, layout, dense_mesh(layout), compile_blocks=compile_blocks)
     units = fsdp_units(model, layout)
     wrap_model_for_fsdp(
         model, sharding_strategy="hybrid", shard_size=layout.shards, tp=layout.tp, blocks=units, bf16=bf16
@@ -72,6 +72,24 @@ def parallelise(
         recompute(module, activation_checkpointing)
     for module in parts.compiled if compile_blocks else ():
         module.forward = torch.compile(module.forward)
+    # A CPU's loss works within its cache already.
+    model.compiles_loss = compile_blocks and mesh.device_type != CPU.type
+
+
+def why_not_compiled() -> str | None:
+    """A collective. A host without Triton or a C compiler still trains, and is not a bad host."""
+    cause = None
+    try:
+        with watchdog().busy():
+            torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=world().device))
+    except Exception as error:  # The compiler raises many kinds.
+        cause = " ".join(str(error).split())[:200]
+    failures = (
+        f"torch.compile fails for {world().name(rank)}: {each}"
+        for rank, each in enumerate(gather(cause))
+        if each is not None
+    )
+    return next(failures, None)
 
 
 def fsdp_units(model: Model, layout: Layout) -> Units:
@@ -93,7 +111,7 @@ def materialise(model: Model, *, cpu_offload: bool = False) -> Model:
     parts = family_of(model.shape).parts(model)
     if isinstance(parts.embedding, FSDPModule):  # Its gradient does not depend on its weight.
         parts.embedding.set_unshard_in_backward(False)
-    # FSDP gathers ahead only while the host runs ahead of the device, and routing makes the host wait.
+    # FSDP gathers ahead only while the host runs ahead of the device, and routing may make the host wait.
     for block, following in itertools.pairwise([*parts.blocks, parts.head]) if parts.experts else ():
         if isinstance(block, FSDPModule):
             ahead = (parts.experts[block], following)

@@ -30,6 +30,7 @@ class Model(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+        self.compiles_loss = False
 
 
 @dataclass(frozen=True)

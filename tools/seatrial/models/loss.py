@@ -6,6 +6,8 @@ All the logits of one Llama 3 sequence are 4 GiB in fp32, and the usual loss kee
 Here each chunk's gradient is worked out at once, and its logits are dropped.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,7 +49,9 @@ def _for_own_words(hidden: torch.Tensor, weight: DTensor) -> torch.Tensor:
     return hidden.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
 
 
-def chunked_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def chunked_cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, *, compiled: bool = False
+) -> torch.Tensor:
     """`cross_entropy(linear(hidden, weight), targets)`. `weight` may be split by vocabulary over a mesh.
 
     An ignored target counts as a loss of zero, so that the mean of several ranks' means is that of all their tokens.
@@ -56,7 +60,10 @@ def chunked_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, targets: t
     if isinstance(weight, DTensor):
         hidden, group = _for_own_words(hidden, weight), weight.device_mesh.get_group()
         weight = weight.to_local()
-    loss: torch.Tensor = _Loss.apply(hidden.flatten(0, -2), weight, targets.flatten(), group, torch.is_grad_enabled())
+    into_errors = _turn_into_errors_compiled if compiled else _turn_into_errors
+    loss: torch.Tensor = _Loss.apply(
+        hidden.flatten(0, -2), weight, targets.flatten(), group, into_errors, torch.is_grad_enabled()
+    )
     return loss
 
 
@@ -74,13 +81,44 @@ def _turn_into_errors(scores: torch.Tensor, targets: torch.Tensor, is_ours: torc
         largest = exact.amax(1, keepdim=True)
         log_sum = largest - torch.softmax(exact, 1, out=exact).amax(1, keepdim=True).log()
         if group:  # So far, these are the odds among this rank's words.
-            own, log_sum = log_sum, log_sum.new_empty(dist.get_world_size(group), *log_sum.shape)
-            dist.all_gather(list(log_sum), own, group)
-            log_sum = log_sum.logsumexp(0)
+            own, log_sum = log_sum, _over_all_words(log_sum, group)
             exact.mul_((own - log_sum).exp())
         scores[rows] = exact.scatter_add_(1, targets[rows], -is_ours[rows].float())
         log_sums.append(log_sum)
     return torch.cat(log_sums)
+
+
+def _turn_into_errors_compiled(
+    scores: torch.Tensor, targets: torch.Tensor, is_ours: torch.Tensor, group: Any
+) -> torch.Tensor:
+    """The same in two kernels, which read the scores as they are and keep their fp32 values in registers."""
+    log_sums: torch.Tensor = _compiled(_log_sums)(scores)
+    if group:
+        log_sums = _over_all_words(log_sums, group)
+    _compiled(_overwrite_with_errors)(scores, log_sums, targets, is_ours)
+    return log_sums
+
+
+def _log_sums(scores: torch.Tensor) -> torch.Tensor:
+    return scores.float().logsumexp(1, keepdim=True)
+
+
+def _overwrite_with_errors(
+    scores: torch.Tensor, log_sums: torch.Tensor, targets: torch.Tensor, is_ours: torch.Tensor
+) -> None:
+    is_right = (torch.arange(scores.shape[1], device=scores.device) == targets) & is_ours
+    scores.copy_((scores.float() - log_sums).exp() - is_right.float())
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def _over_all_words(log_sums: torch.Tensor, group: Any) -> torch.Tensor:
+    of_each_rank = log_sums.new_empty(dist.get_world_size(group), *log_sums.shape)
+    dist.all_gather(list(of_each_rank), log_sums, group)
+    return of_each_rank.logsumexp(0)
 
 
 def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
@@ -95,7 +133,13 @@ def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, group: Any, learning: bool
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        group: Any,
+        into_errors: Callable[..., torch.Tensor],
+        learning: bool,
     ) -> torch.Tensor:
         words, count = len(weight), len(hidden)
         counts = targets[:, None] != IGNORED
@@ -109,7 +153,7 @@ class _Loss(torch.autograd.Function):
             chunk = slice(start, start + rows)
             scores = product(hidden[chunk], weight.T)
             right = scores.gather(1, targets[chunk]).float() * is_ours[chunk]
-            log_sums = _turn_into_errors(scores, targets[chunk], is_ours[chunk], group)
+            log_sums = into_errors(scores, targets[chunk], is_ours[chunk], group)
             if group:
                 dist.all_reduce(right, group=group)
             total += ((log_sums - right) * counts[chunk]).sum()
@@ -124,4 +168,4 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         of_hidden, of_weight = ctx.gradients
         del ctx.gradients
-        return of_hidden.mul_(outer), of_weight.mul_(outer).to(of_hidden.dtype), None, None, None
+        return of_hidden.mul_(outer), of_weight.mul_(outer).to(of_hidden.dtype), None, None, None, None

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """Trains a Llama on one random batch a rank, which it can only learn by heart."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -11,8 +12,9 @@ import torch
 from seatrial.acceptance.checks.training import Train, Trained
 from seatrial.distributed.device import has_native_bf16, memory_for_rank
 from seatrial.distributed.layout import Layout
+from seatrial.distributed.reductions import clip_grad_norm_
 from seatrial.distributed.runtime import from_rank_zero, gather, watchdog
-from seatrial.models.build import initialise, sharded_model
+from seatrial.models.build import initialise, sharded_model, why_not_compiled
 from seatrial.probes.bench import Bench, seeded
 from seatrial.spec.preset import Shape
 from seatrial.training.peak import peak_flops
@@ -27,7 +29,10 @@ def measure(bench: Bench, request: Train) -> Trained:
         min, zip(*gather((has_native_bf16(world.device), memory_for_rank(world.device, world.local_size))), strict=True)
     )
     shape, batch, context = _sized_for(bench.on_cpu, room)
-    model = sharded_model(shape, Layout(world.size // request.shards, request.shards), bf16=bf16)
+    uncompiled = None if bench.on_cpu else why_not_compiled()  # As the FSDP case does for the published models.
+    compiled = not bench.on_cpu and not uncompiled
+    layout = Layout(world.size // request.shards, request.shards)
+    model = sharded_model(shape, layout, bf16=bf16, compile_blocks=compiled)
     initialise(model, 0, world.device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3 if shape.hidden_width < 1024 else 1e-4, fused=True)
     tokens = torch.randint(shape.vocab_size, (batch, context + 1), generator=seeded(world.rank)).to(world.device)
@@ -36,18 +41,23 @@ def measure(bench: Bench, request: Train) -> Trained:
     def step() -> None:
         loss = bench.faults.tamper(model(tokens[:, :-1], tokens[:, 1:]))
         loss.backward()
+        clip_grad_norm_(model, 1.0, optimizers=[optimizer])
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
 
-    seconds, end = list[float](), time.perf_counter() + request.seconds
+    with watchdog().busy() if compiled else contextlib.nullcontext():
+        seconds = [bench.time(step)]
+    end = time.perf_counter() + request.seconds
     while from_rank_zero(len(seconds) < _FEWEST_STEPS or time.perf_counter() < end):
         watchdog().beat()
         seconds.append(bench.time(step))
     speed = batch * context / statistics.fmean(seconds[1:])
     peak, basis = peak_flops(world.device, torch.bfloat16 if bf16 else torch.float32)
     finite = [loss if math.isfinite(loss) else None for loss in losses]
-    return Trained(shape.parameters, finite, speed, speed * shape.flops_per_token(context) / peak, basis)
+    return Trained(
+        shape.parameters, finite, speed, speed * shape.flops_per_token(context) / peak, basis, compiled, uncompiled
+    )
 
 
 def _sized_for(on_cpu: bool, room: float) -> tuple[Shape, int, int]:

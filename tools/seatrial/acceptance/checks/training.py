@@ -24,6 +24,8 @@ class Trained(msgspec.Struct, frozen=True):
     """Of this rank."""
     mfu: float
     mfu_basis: str
+    compiled: bool = False
+    why_not_compiled: str | None = None
 
 
 class Train(Request[Trained], frozen=True):
@@ -38,7 +40,7 @@ def measure(measurer: Measurer, ranks: Ranks) -> None:
     per_node = measurer.evidence.per_node
     shards = per_node if len(ranks) > per_node > 1 else min(len(ranks), 8)
     request = Train(measurer.durations.training_seconds, shards if len(ranks) % shards == 0 else 1)
-    measurer.together(ranks, request, request.seconds)
+    measurer.together(ranks, request, request.seconds + measurer.fleet.compile_seconds)
 
 
 def judge(evidence: Evidence) -> list[Check]:
@@ -58,6 +60,10 @@ def judge(evidence: Evidence) -> list[Check]:
         findings = blame_origins(evidence, (), outcome.ranks, trend, "it to fall")
     speeds = {"tokens/s": slowest.tokens_per_second * len(ranks), "MFU": slowest.mfu}
     good = f"{speeds['tokens/s']:,.0f} tokens/s, MFU {slowest.mfu:.1%} of the {slowest.mfu_basis}"
+    if slowest.compiled:
+        good += ", compiled"
+    elif slowest.why_not_compiled:
+        good += f", and less than it could be, since {slowest.why_not_compiled}"
     return [
         judged("training", findings, f"a Llama of {slowest.parameters:,} parameters: {trend}"),
         against_floors(evidence, "training speed", good, speeds, {"tokens/s": "tokens_per_second", "MFU": "mfu"}),

@@ -27,6 +27,7 @@ from seatrial.cluster.machine import read_machine
 from seatrial.cluster.nccl import nccl_settings
 from seatrial.cluster.schedulers import allocated_gpus, detect_scheduler, without_presets
 from seatrial.cluster.sites import own_instances
+from seatrial.launch.system import IMAGE_PREFIX
 
 Facts = dict[str, Any]
 _TOOLS = ("sbatch", "srun", "qsub", "mpiexec", "docker", "enroot", "apptainer", "kubectl", "envsubst")
@@ -67,6 +68,7 @@ def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
             {name: value for name, value in without_presets(os.environ).items() if name.startswith(_VARIABLES)}
         ),
         "scheduler": detect_scheduler(os.environ | {"RANK": "0"}, machine.hostname).name,
+        "is_in_image": sys.prefix == IMAGE_PREFIX,
         "tools": [name for name in _TOOLS if shutil.which(name)]
         + [name for name in _TRACKERS if importlib.util.find_spec(name)],
     }

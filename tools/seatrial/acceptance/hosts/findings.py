@@ -225,8 +225,9 @@ def _variables(facts: Facts) -> Findings:
 
 def _tools(facts: Facts) -> Findings:
     needed = next((kind.launcher for kind in SCHEDULERS if kind.name == facts["scheduler"]), None)
-    is_one_of_many_launchers = "node" in facts  # As in a container, which starts only its own host's ranks.
-    if needed and needed not in facts["tools"] and not is_one_of_many_launchers:
+    # One of many launchers starts only its own host's ranks. An image's are started from outside it.
+    is_launched_for = "node" in facts or facts.get("is_in_image")
+    if needed and needed not in facts["tools"] and not is_launched_for:
         yield WARN, f"{needed} is not on the PATH, so this host cannot launch a job's ranks. Load its module."
     yield PASS, f"found: {', '.join(facts['tools']) or 'none'}"
 

@@ -24,6 +24,8 @@ class Scheduler:
     log_per_host: ClassVar[bool] = False
     grants_visible_gpus: ClassVar[bool] = False
     """Whether the GPUs that a job can open are its own, also where no variable counts them."""
+    seconds_between_queries: ClassVar[float] = 4.0
+    """For `lost_hosts`, while a rank is silent."""
 
     env: Env = field(repr=False)
     hosts: list[str]
@@ -77,6 +79,10 @@ class Scheduler:
     def presets_in(cls, env: Env) -> list[str]:
         """The variables that look like settings of the user's, but are its own defaults."""
         return []
+
+    def job_facts(self) -> JobContext:
+        """What no variable tells a job. The launcher asks once, and passes it on."""
+        return JobContext()
 
     def server(self) -> str | None:
         """The name of the host that it runs on, which tells a site."""

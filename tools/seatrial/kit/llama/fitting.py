@@ -10,6 +10,7 @@ import torch
 from seatrial.base.errors import UsageError
 from seatrial.distributed.device import CPU, device_name, has_native_bf16, memory_for_rank
 from seatrial.distributed.runtime import gather
+from seatrial.models.build import why_not_compiled
 from seatrial.models.float8 import has_float8
 from seatrial.models.plan import Plan, fit_to_flags, make_plan
 from seatrial.spec.preset import Shape
@@ -24,8 +25,9 @@ def plan_run(run: Run, args: argparse.Namespace, shape: Shape) -> Plan:
     _judge_flags(run, args, has_bf16=native)
     bf16 = native if args.bf16 is None else args.bf16
     asked = make_plan(args, shape, world.size, world.local_size, on_cpu=run.device == CPU, bf16=bf16)
-    if asked.compile and args.compile == "auto":
-        asked = replace(asked, compile=_can_compile(run))
+    if asked.compile and args.compile == "auto" and (cause := why_not_compiled()):
+        run.warn("compile", f"this run is slower, since {cause}")
+        asked = replace(asked, compile=False)
     plan = fit_to_flags(asked, args, min(gather(memory_for_rank(run.device, world.local_size))))
     plan.require_fit(run.device, world.local_size)
     run.say(str(plan))
@@ -59,19 +61,3 @@ def inapplicable_flags(args: argparse.Namespace) -> str:
 def _require_float8(device: torch.device) -> None:
     if name := next(filter(None, gather(None if has_float8(device) else device_name(device))), None):
         raise UsageError(f"--fp8 1: {name} has no float8 products. `--fp8 emulate` gives their rounding, slowly.")
-
-
-def _can_compile(run: Run) -> bool:
-    """A host without Triton or a C compiler still trains, and is not a bad host."""
-    cause = None
-    try:
-        with run.busy():
-            torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=run.world.device))
-    except Exception as error:  # The compiler raises many kinds.
-        cause = " ".join(str(error).split())[:200]
-    for rank, failure in enumerate(gather(cause)):
-        if failure is not None:
-            detail = f"torch.compile fails for {run.world.name(rank)}, so this run is slower: {failure}"
-            run.warn("compile", detail)
-            return False
-    return True

@@ -93,15 +93,19 @@ class Block(nn.Module):
         return output
 
 
-def predict(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor | None) -> torch.Tensor:
-    return logits_of(hidden, weight) if targets is None else chunked_cross_entropy(hidden, weight, targets)
+def predict(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor | None, compiled: bool) -> torch.Tensor:
+    if targets is None:
+        return logits_of(hidden, weight)
+    return chunked_cross_entropy(hidden, weight, targets, compiled=compiled)
 
 
 class Head(nn.Linear):
     """The loss is worked out inside its call, so that FSDP can gather and reduce it on its own."""
 
-    def forward(self, input: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
-        return predict(input, self.weight, targets)
+    def forward(
+        self, input: torch.Tensor, targets: torch.Tensor | None = None, *, compiled: bool = False
+    ) -> torch.Tensor:
+        return predict(input, self.weight, targets, compiled)
 
 
 class Llama(Model):
@@ -123,6 +127,8 @@ class Llama(Model):
     def predict(self, hidden: torch.Tensor, targets: torch.Tensor | None, share: float = 1) -> torch.Tensor:
         hidden = self.norm(hidden)
         output: torch.Tensor = (
-            self.lm_head(hidden, targets) if self.lm_head else predict(hidden, self.embed_tokens.weight, targets)
+            self.lm_head(hidden, targets, compiled=self.compiles_loss)
+            if self.lm_head
+            else predict(hidden, self.embed_tokens.weight, targets, self.compiles_loss)
         )
         return output if share == 1 else output / share

@@ -22,7 +22,7 @@ def _parts(model: Mixtral) -> Parts:
     dense = llama.parts(model)
     attention = [block.get_submodule("self_attn") for block in dense.blocks]
     experts = {block: block.get_submodule("mlp.experts") for block in dense.blocks}
-    # The experts are not compiled, since their sizes change with every step.
+    # The experts are not compiled, since their time goes into three products.
     return replace(dense, compiled=attention, recomputed_selectively=[*attention, *experts.values()], experts=experts)
 
 

@@ -3,12 +3,11 @@
 """Mixtral in plain PyTorch. No token is dropped, however unevenly the router chooses."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from seatrial.distributed.fsdp import local_part
 from seatrial.models.llama.model import Attention, Llama, rotary_table
-from seatrial.models.matmul import linear
+from seatrial.models.mixtral.experts import all_at_once, has_grouped_product, one_by_one
 from seatrial.spec.preset import Shape
 
 
@@ -21,15 +20,10 @@ class Experts(nn.Module):
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         """`tokens` are sorted by expert, and `counts` says how many each has."""
-        return torch.cat(self.each(tokens.split(counts.tolist())))
-
-    def each(self, shares: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-        """An expert without tokens computes too, so that it gets a gradient of zero and not none."""
-        stacks = (local_part(stack).unbind() for stack in (self.gate_proj, self.up_proj, self.down_proj))
-        return [
-            linear(F.silu(linear(share, gate)) * linear(share, up), down)
-            for share, gate, up, down in zip(shares, *stacks, strict=True)
-        ]
+        stacks = [local_part(stack) for stack in (self.gate_proj, self.up_proj, self.down_proj)]
+        if has_grouped_product(stacks[0]):
+            return all_at_once(tokens, counts, *stacks)
+        return one_by_one(tokens, counts, *stacks)
 
 
 class Choice(nn.Module):

@@ -44,11 +44,12 @@ def _visit_experts(
     """Each token travels to the rank that has its expert, and its result travels back."""
     ranks = group.size()
     # Both by rank and then by that rank's expert. The exchange needs its sizes on the host.
-    leaving, coming = torch.stack([counts, all_to_all(counts, group)]).view(2, ranks, -1).cpu()
-    sent, received, own = leaving.sum(1).tolist(), coming.sum(1).tolist(), coming.shape[1]
+    both = torch.stack([counts, all_to_all(counts, group)]).view(2, ranks, -1)
+    (sent, received), coming = both.sum(2).cpu().tolist(), both[1]
     # An expert's gradient is a sum over these ranks, where FSDP makes every other one a mean.
-    arrived = all_to_all(tokens, group, sent, received, gradient_scale=ranks).split(coming.flatten().tolist())
-    outputs = experts.each(tuple(torch.cat(arrived[expert::own]) for expert in range(own)))
-    by_expert = [output.split(sizes) for output, sizes in zip(outputs, coming.T.tolist(), strict=True)]
-    by_rank = torch.cat([pieces[rank] for rank in range(ranks) for pieces in by_expert])
+    arrived = all_to_all(tokens, group, sent, received, gradient_scale=ranks)
+    expert_of_piece = torch.arange(coming.shape[1], device=coming.device).repeat(ranks)
+    order = expert_of_piece.repeat_interleave(coming.flatten(), output_size=sum(received)).argsort(stable=True)
+    outputs = Experts.forward(experts, arrived.index_select(0, order), coming.sum(0))
+    by_rank = torch.empty_like(outputs).index_copy(0, order, outputs)
     return all_to_all(by_rank, group, received, sent, gradient_scale=1 / ranks)

@@ -1,0 +1,2 @@
+# Copyright the seatrial contributors
+# SPDX-License-Identifier: MIT-0
