@@ -220,4 +220,7 @@ def test_gpus_that_a_cpu_build_leaves_idle_are_a_finding():
 
 def test_the_benchmark_has_a_real_size_on_accelerators():
     for flags, model in (((), "medium"), (("--", "--device=cpu"), "debug")):
-        assert f"--model={model} " in seatrial("benchmark", "--dry-run", *flags, env={"SLURM_GPUS_ON_NODE": 2}).stdout
+        assert (
+            f"--model={model}"
+            in seatrial("benchmark", "--dry-run", *flags, env={"SLURM_GPUS_ON_NODE": 2}).stdout.split()
+        )

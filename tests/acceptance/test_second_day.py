@@ -181,7 +181,7 @@ def test_several_acceptances_read_as_a_trend_with_the_drifting_host_first(capsys
     assert main(["report", *(f"week-{week}" for week in (3, 0, 4, 1, 2)), "--output=trend.html"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"drift +2027-01-15 .* 2027-02-12\nc +bf16 TFLOP/s.* -\d+%", printed) and "loss" not in printed
-    assert re.findall("<h2>(.*?)</h2>", Path("trend.html").read_text())[0] == "c"
+    assert re.findall("<h2>(.*?)</h2>", Path("trend.html").read_text())[0].startswith("c: bf16")
     rows = list(csv.DictReader(Path("trend.csv").read_text().splitlines()))
     values = [float(row["value"]) for row in rows if (row["host"], row["measure"]) == ("c", "bf16 TFLOP/s")]
     assert len(values) == 5 and values[-1] < 0.97 * values[0] and "'=b" in {row["host"] for row in rows}

@@ -84,7 +84,7 @@ def test_an_ordinary_file_reads_like_a_clean_one(name):
         ("preset.toml", "a = = 1", "not valid TOML.*line 1"),
         ("site.toml", "[x]\nproxi = 'a'", r"line 2: unknown key 'proxi'. Did you mean proxy\?"),
         ("site.toml", "[x]\nvariables = {'A;rm' = 'b'}", "line 2: variables"),
-        ("site.toml", "[x]\nscheduler = 'LSF'", "line 2: .*Choose from: pbs, slurm"),
+        ("site.toml", "[x]\nscheduler = 'LSF'", "line 2: .*Choose from: kubernetes, pbs, slurm"),
         ("site.toml", "[x]\n[y]\n", "expected one table"),
         ("hosts", "a\nb c\n", "line 2: expected `host`"),
         ("hosts", "a slots=0\n", "line 1: expected `host`"),

@@ -14,8 +14,8 @@ from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.render import shipped
 from seatrial.render.engine import render
 from seatrial.render.job import COMMANDS, TEMPLATE_BY_TARGET
+from seatrial.render.platforms import platforms_of
 from seatrial.render.request import Request, job_for
-from seatrial.render.site import platforms_of
 from seatrial.spec.case import require_checkout
 from seatrial.spec.hardware import RESOURCE_NAME
 from seatrial.spec.site import GENERIC, named_site
@@ -30,8 +30,7 @@ def main(words: list[str]) -> int:
             raise UsageError("these options describe one launch file, so name its CASE too")
         return _regenerate(check=check)
     site = named_site(flags["site"]) if flags["site"] else GENERIC
-    usual = next(iter(platforms_of(site)), None)
-    target = flags["target"] = flags["target"] or ("job" if usual == "kubernetes" else usual)
+    target = flags["target"] = flags["target"] or next((each.targets[0] for each in platforms_of(site)), None)
     if check or not target:
         raise UsageError(f"with CASE, give --target (one of {', '.join(TEMPLATE_BY_TARGET)}), and no --check")
     job = job_for(Request(**flags, case_flags=case_flags), site)

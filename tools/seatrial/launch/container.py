@@ -35,7 +35,7 @@ def remove(system: System, placement: Placement, name: str) -> None:
     gone = system.scheduler.lost_hosts(placement.hosts)
     hosts = [host for host in placement.hosts if host not in gone]
     line = host_line(replace(system, container=()), replace(placement, hosts=hosts), ["/bin/sh", "-c", _REMOVE, name])
-    with started(line, stdin=subprocess.DEVNULL) as process:
+    with started(line, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_REMOVE_SECONDS)
         if process.returncode != 0:

@@ -20,7 +20,6 @@ TEMPLATE_BY_TARGET = {
     "hpto": "hpto.yaml",
     "job": "job.yaml",
 }
-SCHEDULER_TARGETS = ("slurm", "pbs")
 CHECKS = {
     "accept": "Says whether the cluster is good, and which part is not",
     "doctor": "Asks every host whether a job can start",

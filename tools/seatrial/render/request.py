@@ -12,19 +12,14 @@ from seatrial.base.console import tell
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser, duration
 from seatrial.base.text import read_settings
-from seatrial.render.job import COMMANDS, SCHEDULER_TARGETS, Job, case_job, command_job, hours_of, wall_time
-from seatrial.render.site import require_own_resources, require_usable, without_directives
+from seatrial.render.job import COMMANDS, Job, case_job, command_job, hours_of, wall_time
+from seatrial.render.platforms import KUBERNETES, PBS, PLATFORMS, Platform, require_usable
 from seatrial.spec.case import find_case
 from seatrial.spec.preset import preset_files
 from seatrial.spec.records import find
 from seatrial.spec.requirements import what_is_lacking
 from seatrial.spec.site import GENERIC, KUBERNETES_NAME, Site, load_sites
 
-_NOT_FOR = {
-    "slurm": ("claim", "efa_per_node", "rdma_resource", "cpus_per_node"),
-    "pbs": ("claim", "efa_per_node", "rdma_resource", "image", "instance_type"),
-    "kubernetes": ("account", "queue", "time", "cpus_per_node"),
-}
 _MOST_SCRIPT_BYTES = 200 << 10  # `kubectl apply` keeps a copy of each object in an annotation, which holds 256 KiB.
 
 
@@ -51,8 +46,10 @@ class Request:
 
 
 def job_for(request: Request, site: Site) -> Job:
-    platform = request.target if request.target in SCHEDULER_TARGETS else "kubernetes"
-    if given := [f"--{name.replace('_', '-')}" for name in _NOT_FOR[platform] if getattr(request, name) is not None]:
+    platform = next(each for each in PLATFORMS if request.target in each.targets)
+    if given := [
+        f"--{name.replace('_', '-')}" for name in platform.foreign_flags if getattr(request, name) is not None
+    ]:
         raise UsageError(f"{', '.join(given)} does not apply to --target {request.target}")
     is_shipped = request.site is None or bool(find(request.site, load_sites() | {GENERIC.name: GENERIC}))
     require_usable(site, platform, is_shipped=is_shipped)
@@ -69,12 +66,12 @@ def job_for(request: Request, site: Site) -> Job:
         site=site,
         site_reference=request.site if is_shipped else str(Path(request.site or "").expanduser().resolve()),
     )
-    return _for_pods(job, request) if platform == "kubernetes" else _for_scheduler(job, request)
+    return _for_pods(job, request) if platform is KUBERNETES else _for_scheduler(job, request, platform)
 
 
-def _for_scheduler(job: Job, request: Request) -> Job:
+def _for_scheduler(job: Job, request: Request, platform: Platform) -> Job:
     site, time, gpus = job.site, wall_time(request.time or _time_for(job)), _gpus(job, request)
-    if request.target == "pbs" and site is GENERIC and not request.cpus_per_node:
+    if platform is PBS and site is GENERIC and not request.cpus_per_node:
         tell("PBS may confine the job to one CPU for each GPU, or to one a node. Give --cpus-per-node for all of them.")
     if job.case and not job.image and (lacking := what_is_lacking(job.case)):
         tell(f"before you submit this: {lacking}")
@@ -93,9 +90,7 @@ def _for_scheduler(job: Job, request: Request) -> Job:
         job,
         gpus=gpus,
         cpus=request.cpus_per_node,
-        site=without_directives(
-            site, request.target, {name: each for name, each in stated.items() if each is not None}
-        ),
+        site=platform.overridden(site, {name: each for name, each in stated.items() if each is not None}),
         account=account,
         queue=request.queue or site.queue_for(job.nodes, hours_of(time)),
         time=time,
@@ -117,7 +112,9 @@ def _for_pods(job: Job, request: Request) -> Job:
     gpus, efa_devices = _gpus(job, request), request.efa_per_node
     gpus = (job.site.accelerators or 0) if gpus is None else gpus
     resources = job.kubernetes.resources | (job.instance.resources if job.instance else {})
-    require_own_resources(resources := resources | dict(request.rdma_resource or ()))
+    resources |= dict(request.rdma_resource or ())
+    if taken := [name for name in resources if name in ("nvidia.com/gpu", "vpc.amazonaws.com/efa")]:
+        raise UsageError(f"{taken[0]} is set by --gpus-per-node and --efa-per-node, or by the instance type")
     if request.target == "hpto" and not gpus:
         raise UsageError("--target hpto needs GPUs: give --instance-type or --gpus-per-node")
     if efa_devices is None and job.instance:

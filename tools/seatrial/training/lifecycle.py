@@ -96,7 +96,9 @@ class Lifecycle:
     @functools.cached_property
     def speaks(self) -> bool:
         """Whether this rank is the first in its log. Each pod has its own, and HyperPod's hang detector reads each."""
-        has_own_log = detect_scheduler(os.environ, self.world.host).log_per_host
+        scheduler = detect_scheduler(os.environ, self.world.host)
+        has_own_agent = "TORCHELASTIC_RUN_ID" in os.environ and not scheduler.launcher  # Nothing merges agents' logs.
+        has_own_log = scheduler.log_per_host or has_own_agent
         return self._rank == 0 or (self.world.local_rank == 0 and has_own_log)
 
     @property
