@@ -33,7 +33,10 @@ def gate(folder, *more, before=()):
     words = (*before, *SEATRIAL, *FLAGS, f"--output_dir={folder}", *more)
     run(*words, env={"OMP_NUM_THREADS": 1}, code=None, timeout=1800)
     result = result_of(folder)
-    last, repeats = result["checks"][-1], result["summary"]["runs"][0]["repeats"]
+    last, repeats = (
+        result["by_name"].get("fsdp x1 against baseline") or result["checks"][0],
+        result["summary"]["runs"][0]["repeats"],
+    )
     print(
         f"{folder.name}: {result['verdict']}, {repeats} repeats, {last['status']}: {last['detail']}",
         flush=True,

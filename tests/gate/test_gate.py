@@ -30,6 +30,7 @@ def judged(runs, baseline, margin=None):
         ({}, "PASS", "no regression"),
         ({"throughput": 930, "startup_seconds": 24, "checkpoint_seconds": 1, "accuracy": 0.99}, "PASS", "PASS"),
         ({"throughput": 833}, "FAIL", "throughput went from 1,000 tokens/s to 833 tokens/s (-16.7%"),
+        ({"throughput": 910}, "PASS", "close to failing"),
         ({"loss": 2.1}, "FAIL", "loss went from 2 to 2.1"),
         ({"loss": 0.0}, "PASS", "WARN fsdp x2 against baseline: loss went"),
         ({"peak_memory_bytes": 5 << 28}, "FAIL", "from 1 GiB to 1.25 GiB"),

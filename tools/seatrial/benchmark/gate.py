@@ -92,12 +92,15 @@ def _norm(earlier: Sequence[float], measure: Measure) -> Norm:
 
 
 def wants_repeat(run: Run, earlier: Run | None, stated_margin: float | None) -> bool:
-    """Nothing fails on a few repeats, and no baseline is left too coarse to show a slowdown."""
-    speed = run.measures.get(THROUGHPUT)
-    if speed and stated_margin is None and _norm(speed.values, speed).is_coarse:
-        return True
-    comparisons = compare(run, earlier, stated_margin) if earlier and not differences(earlier, run) else []
-    return any(each.state not in (State.SAME, State.IMPROVED) for each in comparisons)
+    """Nothing fails on a few repeats. A run with no baseline may become one, whose error every later gate inherits."""
+    if earlier is None:
+        speed = run.measures.get(THROUGHPUT)
+        return speed is not None and _norm(speed.values, speed).margin > speed.least_margin
+    comparisons = [] if differences(earlier, run) else compare(run, earlier, stated_margin)
+    return any(
+        each.state not in (State.SAME, State.IMPROVED) or (each.measure == THROUGHPUT and each.is_coarse)
+        for each in comparisons
+    )
 
 
 def differences(earlier: Run, run: Run) -> list[str]:
@@ -161,6 +164,8 @@ def _without_regression(name: str, comparisons: list[Comparison]) -> Check:
         return Check.missing(name, f"{speed}, which the repeats are too few or too uneven to tell from chance")
     if speed and speed.is_coarse:
         warnings.append(f"the repeats are too few or too uneven to show a slowdown below {speed.margin:.0%}")
+    if speed and speed.state is State.SUSPECT:
+        warnings.append(f"{speed}, which is close to failing")
     if loss and loss.state is State.IMPROVED:
         warnings.append(f"{loss}, though the same run should give the same loss")
     detail = f"no regression in {some(by_measure)}" + (f"; {speed}" if speed else "")

@@ -27,7 +27,7 @@ from seatrial.launch.session import Session, Task
 from seatrial.protocol import Kind
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, Result, timestamp
 
-FEWEST_REPEATS, MOST_REPEATS = 3, 9
+FEWEST_REPEATS, MOST_REPEATS = 3, 15
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""A site's directives, without what a flag states otherwise. They come last, and a scheduler takes the last it reads."""
+"""A site's directives, without what a flag states otherwise. They come last, and the last one counts."""
 
 import re
 from collections.abc import Mapping
