@@ -85,7 +85,15 @@ if sys.orig_argv[1:2] and sys.orig_argv[1].endswith("train.py"):
     assert result["summary"]["environment"]["NCCL_IB_TIMEOUT"] == "22"
     (measured,) = result["summary"]["runs"]
     assert set(measured["measures"]) == {
-        *("throughput", "loss", "peak_memory_bytes", "startup_seconds", "checkpoint_seconds", "accuracy")
+        *(
+            "throughput",
+            "best_throughput",
+            "loss",
+            "peak_memory_bytes",
+            "startup_seconds",
+            "checkpoint_seconds",
+            "accuracy",
+        )
     }
     assert "throughput went from" in "".join((night / "summary.md").read_text().splitlines()[:7])
     (failure,) = ElementTree.parse(night / "junit.xml").iter("failure")

@@ -14,6 +14,7 @@ STEADY = {"throughput": 1000, "loss": 2.0, "peak_memory_bytes": 1 << 30, "startu
 
 def made_run(name="fsdp", ranks=2, conditions=None, **changes):
     """A measure is one value for three equal repeats, a list, or None to leave it out."""
+    changes.setdefault("best_throughput", changes.get("throughput", STEADY["throughput"]))
     measures = {
         measure: msgspec.structs.replace(
             RULES.get(measure, Measure("higher", 0.05)), values=values if isinstance(values, list) else [values] * 3

@@ -38,7 +38,8 @@ def judged(runs, baseline, margin=None):
         ({"checkpoint_seconds": 8}, "FAIL", "checkpoint_seconds went"),
         ({"accuracy": 0.8}, "FAIL", "accuracy went"),
         ({"throughput": [1000, 500, 900]}, "INCOMPLETE", "too uneven to tell"),
-        ({"throughput": [1200, 800, 1000]}, "PASS", "WARN"),
+        ({"throughput": [1100, 700, 900]}, "PASS", "too uneven to show"),
+        ({"throughput": [1000, 500] * 3}, "INCOMPLETE", "too uneven to tell"),
         ({"loss": None}, "FAIL", "this run has no loss"),
         ({"reward": 1}, "FAIL", "the baseline has no reward"),
         ({"conditions": {"nodes": "2", "ranks a node": "1"}}, "FAIL", "nodes 1, not 2; ranks a node 2, not 1"),
@@ -63,15 +64,16 @@ def test_a_run_that_either_side_lacks_fails():
     assert judged([made_run(loss=-0.9, gain=0.0)], [made_run(loss=-1.0, gain=0.0)])[1].count("went") == 1
 
 
-@pytest.mark.parametrize("deviation", [0.01, 0.03, 0.05])
+@pytest.mark.parametrize("deviation", [0.01, 0.05, 0.15])
 def test_noise_raises_hardly_any_alarm_and_hides_no_slowdown(deviation):
-    """With a stall in one repeat of twenty, as on a shared cluster."""
+    """Neighbours slow each repeat by a share of `deviation`, and one in twenty stalls."""
     chance = random.Random(0)
 
     def measured(speed, baseline=()):
         values, repeats = [], Repeats(None, list(baseline), None, False)
         while not values or repeats.wants_more(made_run(throughput=values), len(values)):
-            values.append(speed * chance.gauss(1, deviation) * (0.7 if chance.random() < 0.05 else 1))
+            disturbance = abs(chance.gauss(0, deviation)) + (0.4 if chance.random() < 0.05 else 0)
+            values.append(speed * chance.gauss(1, 0.01) / (1 + disturbance))
         return [made_run(throughput=values)]
 
     passes = {1000: 0, 800: 0}
@@ -79,7 +81,7 @@ def test_noise_raises_hardly_any_alarm_and_hides_no_slowdown(deviation):
         baseline = measured(1000)
         for speed in passes:
             passes[speed] += judged(measured(speed, baseline), baseline)[0] == "PASS"
-    assert passes[1000] >= 198 and passes[800] <= 2
+    assert passes[1000] >= 198 and passes[800] <= 40 * deviation
 
 
 def test_frequent_stalls_count_and_saves_and_a_lost_value_do_not():

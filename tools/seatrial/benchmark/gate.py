@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from seatrial.acceptance.judging.peers import Norm, Sample, norm_of
 from seatrial.base.console import figure, size_text, some
-from seatrial.benchmark.records import LOSS, MEMORY, THROUGHPUT, Measure, Run
+from seatrial.benchmark.records import BEST_THROUGHPUT, LOSS, MEMORY, SPEEDS, THROUGHPUT, Run, counted
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
 
 _STANDARD_ERRORS = 3
@@ -39,7 +39,7 @@ class Comparison:
     state: State
 
     def text(self, value: float) -> str:
-        if self.measure == THROUGHPUT:
+        if self.measure in SPEEDS:
             return f"{figure(value)} {self.run.unit}"
         return size_text(value) if self.measure == MEMORY else f"{value:.4g}"
 
@@ -55,15 +55,18 @@ class Comparison:
 def compare(run: Run, earlier: Run, stated_margin: float | None = None) -> list[Comparison]:
     """Of the measures that both have."""
     shared = [name for name, each in run.measures.items() if each.values and _values(earlier, name)]
-    return [_compare(run, name, earlier.measures[name].values, stated_margin) for name in shared]
+    return [_compare(run, name, counted(name, earlier.measures[name].values), stated_margin) for name in shared]
 
 
 def _compare(run: Run, name: str, earlier: Sequence[float], stated_margin: float | None) -> Comparison:
     measure = run.measures[name]
-    before, after = Sample.of(earlier).value, Sample.of(measure.values).value
-    norm = _norm(earlier, measure)
-    if name == THROUGHPUT and stated_margin is not None:
+    later = counted(name, measure.values)
+    before, after = Sample.of(earlier).value, Sample.of(later).value
+    norm = _norm(earlier, later, measure.least_margin)
+    if name in SPEEDS and stated_margin is not None:
         norm = Norm(norm.level, stated_margin, stated_margin)
+    # Repeats that have become uneven must not excuse their own slowness.
+    by_baseline = _norm(earlier, earlier, measure.least_margin).margin if len(earlier) > 1 else 0
     worsening = after - before if measure.better == "lower" else before - after
 
     def exceeds(share: float, change: float = worsening) -> bool:
@@ -71,7 +74,7 @@ def _compare(run: Run, name: str, earlier: Sequence[float], stated_margin: float
 
     if exceeds(norm.margin):
         state = State.REGRESSED
-    elif name == THROUGHPUT and exceeds(norm.finest_coarse_margin):
+    elif name in SPEEDS and exceeds(max(norm.finest_coarse_margin, by_baseline)):
         state = State.UNCLEAR
     elif exceeds(1 - norm.suspicious):
         state = State.SUSPECT
@@ -81,9 +84,9 @@ def _compare(run: Run, name: str, earlier: Sequence[float], stated_margin: float
     return Comparison(run, name, before, after, margin, norm.is_coarse, state)
 
 
-def _norm(earlier: Sequence[float], measure: Measure) -> Norm:
+def _norm(earlier: Sequence[float], later: Sequence[float], least: float) -> Norm:
     """With a level of 1. The wider spread of the two sides stands for both, since a few repeats can agree by chance."""
-    sides, least = (earlier, measure.values), measure.least_margin
+    sides = (earlier, later)
     if not (freedom := sum(len(side) - 1 for side in sides)):
         return Norm(1.0, 2 * least, least)
     deviation = max(abs(Sample.of(side).noise) * math.sqrt(len(side)) for side in sides)
@@ -95,10 +98,10 @@ def wants_repeat(run: Run, earlier: Run | None, stated_margin: float | None) -> 
     """Nothing fails on a few repeats. A run with no baseline may become one, whose error every later gate inherits."""
     if earlier is None:
         speed = run.measures.get(THROUGHPUT)
-        return speed is not None and _norm(speed.values, speed).margin > speed.least_margin
+        return speed is not None and _norm(speed.values, speed.values, speed.least_margin).margin > speed.least_margin
     comparisons = [] if differences(earlier, run) else compare(run, earlier, stated_margin)
     return any(
-        each.state not in (State.SAME, State.IMPROVED) or (each.measure == THROUGHPUT and each.is_coarse)
+        each.state not in (State.SAME, State.IMPROVED) or (each.measure == BEST_THROUGHPUT and each.is_coarse)
         for each in comparisons
     )
 
@@ -160,15 +163,18 @@ def _judge_pair(name: str, run: Run, earlier: Run, comparisons: list[Comparison]
 def _without_regression(name: str, comparisons: list[Comparison]) -> Check:
     by_measure, warnings = {each.measure: each for each in comparisons}, []
     speed, loss = by_measure.get(THROUGHPUT), by_measure.get(LOSS)
-    if speed and speed.state is State.UNCLEAR:
-        return Check.missing(name, f"{speed}, which the repeats are too few or too uneven to tell from chance")
-    if speed and speed.is_coarse:
-        warnings.append(f"the repeats are too few or too uneven to show a slowdown below {speed.margin:.0%}")
-    if speed and speed.state is State.SUSPECT:
-        warnings.append(f"{speed}, which is close to failing")
+    best = by_measure.get(BEST_THROUGHPUT, speed)
+    if unclear := [each for each in comparisons if each.state is State.UNCLEAR]:
+        return Check.missing(name, f"{unclear[0]}, which the repeats are too few or too uneven to tell from chance")
+    if best and best.is_coarse:
+        warnings.append(f"the repeats are too few or too uneven to show a slowdown below {best.margin:.0%}")
+    if best and best.state is State.SUSPECT:
+        warnings.append(f"{best}, which is close to failing")
     if loss and loss.state is State.IMPROVED:
         warnings.append(f"{loss}, though the same run should give the same loss")
-    detail = f"no regression in {some(by_measure)}" + (f"; {speed}" if speed else "")
+    detail = f"no regression in {some(by_measure)}" + "".join(
+        f"; {each}" for each in comparisons if each.measure in SPEEDS
+    )
     return Check(name, WARN if warnings else PASS, "; ".join(warnings) or detail)
 
 

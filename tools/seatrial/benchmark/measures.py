@@ -3,6 +3,7 @@
 """Reads the measures of one finished run from its folder."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,17 @@ from typing import Any
 import msgspec
 
 from seatrial.acceptance.judging.peers import Sample
-from seatrial.benchmark.records import CHECKPOINT, LOSS, MEMORY, RULES, START_UP, THROUGHPUT, Measure, Run
+from seatrial.benchmark.records import (
+    BEST_THROUGHPUT,
+    CHECKPOINT,
+    LOSS,
+    MEMORY,
+    RULES,
+    START_UP,
+    THROUGHPUT,
+    Measure,
+    Run,
+)
 from seatrial.results.metrics import Row, numbers_in, read_rows
 from seatrial.results.result import Result
 from seatrial.spec.case import Direction, Metric
@@ -44,8 +55,9 @@ def read_measures(folder: Path, result: Result, seconds_to_training: float | Non
             seconds_a_unit.append(seconds)
     reading.figures.pop(CHECKPOINT, None)  # A row's is for one step.
     reading.figures |= numbers_in(result.summary)
-    if seconds_a_unit and (usual := Sample.of(seconds_a_unit[1:] or seconds_a_unit).value) > 0:
-        reading.figures[THROUGHPUT] = 1 / usual
+    if (paces := sorted(seconds_a_unit[1:] or seconds_a_unit)) and paces[0] > 0:
+        reading.figures[THROUGHPUT] = 1 / Sample.of(paces).value
+        reading.figures[BEST_THROUGHPUT] = 1 / statistics.fmean(paces[: max(1, len(paces) // 4)])
     reading.figures = {name: value for name, value in reading.figures.items() if math.isfinite(value)}
     return reading
 
@@ -80,4 +92,6 @@ def _rules(metrics: Mapping[str, Direction | Metric], reading: Reading) -> dict[
         rule.better = metric.better
         if metric.margin is not None:
             rule.least_margin, rule.slack = metric.margin, 0.0
+    if BEST_THROUGHPUT not in metrics:
+        rules[BEST_THROUGHPUT].least_margin = rules[THROUGHPUT].least_margin
     return rules

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """What a benchmark's result keeps of each run: its conditions, and each repeat's measures."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,8 @@ from seatrial.results.folder import earlier_result
 from seatrial.results.result import Result
 from seatrial.spec.case import Direction
 
-THROUGHPUT, LOSS, MEMORY, START_UP, CHECKPOINT = (
-    "throughput",
-    "loss",
-    "peak_memory_bytes",
-    "startup_seconds",
-    "checkpoint_seconds",
-)
+THROUGHPUT, BEST_THROUGHPUT = SPEEDS = ("throughput", "best_throughput")
+LOSS, MEMORY, START_UP, CHECKPOINT = "loss", "peak_memory_bytes", "startup_seconds", "checkpoint_seconds"
 
 
 class Measure(msgspec.Struct, omit_defaults=True):
@@ -34,6 +30,8 @@ class Measure(msgspec.Struct, omit_defaults=True):
 
 RULES = {
     THROUGHPUT: Measure("higher", 0.1),
+    # Other users of a machine or a network only ever slow a run. What they leave alone shows a slowdown despite them.
+    BEST_THROUGHPUT: Measure("higher", 0.1),
     LOSS: Measure("lower", 0.02),
     MEMORY: Measure("lower", 0.1),
     # Caches and other users' traffic move these two.
@@ -70,6 +68,11 @@ class Run(msgspec.Struct, omit_defaults=True):
     def is_of_earlier_release(self) -> bool:
         """Releases before 0.3.0 ran once, and kept only the throughput and the memory."""
         return not self.repeats
+
+
+def counted(name: str, values: Sequence[float]) -> Sequence[float]:
+    """The repeats that stand for a measure."""
+    return sorted(values, reverse=True)[: max(2, len(values) // 3)] if name == BEST_THROUGHPUT else values
 
 
 def layout_conditions(nodes: int, ranks: int) -> dict[str, str]:

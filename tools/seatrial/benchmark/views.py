@@ -11,7 +11,7 @@ from seatrial.acceptance.judging.peers import Sample
 from seatrial.base.console import figure, size_text, some
 from seatrial.benchmark import gate, scaling
 from seatrial.benchmark.measures import add_repeat, read_measures
-from seatrial.benchmark.records import THROUGHPUT, Run, conditions_of, runs_of
+from seatrial.benchmark.records import THROUGHPUT, Run, conditions_of, counted, runs_of
 from seatrial.benchmark.settings import changes, settings_of
 from seatrial.results.report.runs import RunView
 from seatrial.results.report.tables import Section, Table
@@ -120,7 +120,7 @@ def trend_of(views: Sequence[RunView]) -> tuple[Trend, list[Section]]:
         for name, measure in run.measures.items():
             label = run.unit if name == THROUGHPUT and run.unit else name
             own = series.setdefault((subject, label), Series(subject, label, {}, measure.better == "higher"))
-            own.values[place] = Sample.of(measure.values).value
+            own.values[place] = Sample.of(counted(name, measure.values)).value
     settings = [each.settings for each in measured]
     changed = {place: changes(*pair) for place, pair in enumerate(itertools.pairwise(settings), 1)}
     rows = [[date_of(views[place]), *row] for place, found in changed.items() for row in found]
