@@ -63,6 +63,7 @@ lint: $(VENV)/.test
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	for case in 3.test_cases/pytorch/*/; do "$(BIN)/mypy" "$$case"*.py || exit; done
 	"$(BIN)/lint-imports" --no-cache
 	$(SHELL_FILES) | xargs -0 "$(BIN)/shellcheck"
 	"$(BIN)/hadolint" 3.test_cases/pytorch/*/Dockerfile

@@ -70,11 +70,11 @@ class Runner:
                 if self.stop:
                     return
 
-    def measured(self, flags: list[str]) -> Measured:
+    def measured(self, model: str | None, flags: list[str]) -> Measured:
         runs, results = [each.run for each in self._planned], [each for each in self._results.values() if each.topology]
         result = Result("benchmark", self._checks(), started=self._started, is_redacted=True)
         models = [run.conditions["model"] for run in runs if "model" in run.conditions]
-        result.config = {"model": models[0]} if models else {}
+        result.config = {"model": model or models[0], "model_by_default": not model} if models else {}
         result.config |= {"case_flags": redact_all(flags), "ranks": sorted({run.ranks for run in runs})}
         result.versions = {"seatrial": __version__}
         cases = list({each.case.name: each.case for each in self._planned}.values())

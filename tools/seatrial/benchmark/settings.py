@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from seatrial.base.console import tell
+from seatrial.base.errors import describe_os_error
 from seatrial.base.secrets import redact_all
 from seatrial.benchmark.records import Run
 from seatrial.cluster.environment import merged
@@ -16,7 +18,7 @@ from seatrial.spec.case import Case
 from seatrial.spec.case_files import files_of
 from seatrial.spec.requirements import installed_versions
 
-_OF_ONE_START = ("output_dir", "resumed_after_step", "ranks")
+_OF_ONE_START = ("output_dir", "resumed_after_step", "ranks", "model_by_default")
 
 
 def environment_of(system: System, cases: Sequence[Case], results: Iterable[Result]) -> dict[str, str]:
@@ -28,7 +30,10 @@ def environment_of(system: System, cases: Sequence[Case], results: Iterable[Resu
         return found | {"container": " ".join(redact_all(list(system.container)))}
     for case in cases:
         found |= installed_versions(case)
-        found[f"{case.name}: digest of its code"] = _digest(case)
+        try:
+            found[f"{case.name}: digest of its code"] = _digest(case)
+        except OSError as error:  # The runs are made, and must not be lost for this.
+            tell(f"warning: a change to the code of {case.name} will not show: {describe_os_error(error)}")
     return found
 
 

@@ -34,7 +34,8 @@ def main(words: list[str]) -> int:
     baseline = verdict.read_baseline(args.baseline) if args.baseline else None
     if args.model:
         plan.require_model(chosen, args.model)
-    model = args.model or (baseline.result.config.get("model") if baseline else None)
+    earlier = baseline.result.config if baseline else {}
+    model = args.model or (None if earlier.get("model_by_default") else earlier.get("model"))
     planned = plan.plan_runs(session, chosen, args.scale, model, flags)
     if baseline:
         plan.foresee(planned, baseline.runs)
@@ -52,7 +53,7 @@ def main(words: list[str]) -> int:
         if not placement.leads:
             say("The verdict is in the log of node 0.")
             return runner.stop.exit_code if runner.stop else 0
-        now = runner.measured(flags)
+        now = runner.measured(model, flags)
         verdict.conclude(now, baseline, args.margin, strict=args.strict)
         sections = summary_of(now, baseline, args.margin)
         verdict.write_files(now, sections, folder)
