@@ -13,6 +13,7 @@ import yaml
 
 from tests.cluster.labs import HERE, install
 from tests.manifests import MANIFESTS, pod_templates, substituted
+from tests.render.test_sites import MANUALS_SITE
 from tests.support import ROOT, losses_of, result_of, rows_of, run, script, seatrial, wait_for
 
 BY_NAME = {path.name: path for path in MANIFESTS}
@@ -61,10 +62,20 @@ def needs_crds():
 
 
 def filled_in():
-    flags = ("--image=localhost/x:1", "--instance-type=p5.48xlarge", "--model=llama3_1_70b", "--nodes=8", "--claim=fsx")
+    flags = ("--image=localhost/x:1", "--instance-type=p5.48xlarge", "--nodes=8", "--claim=fsx")
+    large = ["--model=llama3_1_70b"]
+    site = script("site.toml", MANUALS_SITE.replace('"training"', '"default"'))
+    jobs = {
+        "job": script("lone.py", "print()"),
+        "pytorchjob": "fsdp",
+        "trainjob": ROOT / "tests/own_case",
+        "hpto": "fsdp",
+    }
     return [
-        seatrial("render", "fsdp", f"--target={target}", *flags).stdout
-        for target in ("job", "pytorchjob", "trainjob", "hpto")
+        seatrial(
+            "render", case, f"--target={target}", f"--site={site}", *flags, *(large if case == "fsdp" else ())
+        ).stdout
+        for target, case in jobs.items()
     ]
 
 

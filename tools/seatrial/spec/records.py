@@ -28,6 +28,9 @@ _FORMS = {
     "versions": 'expected a version such as "550.54"',
     "image_dir": "expected an absolute path of letters, digits and . _ -",
     **dict.fromkeys(("waiver", "check", "device_model"), "it must have some text"),
+    **dict.fromkeys(("namespace", "pull_secret", "claim"), "expected lower-case letters, digits, . and -"),
+    **dict.fromkeys(("path", "host_path", "mounts"), "expected an absolute path without a comma"),
+    "queues": "expected one line",
     **dict.fromkeys(("name", "benchmarks"), "expected letters and digits, with single . _ or - between them"),
 }
 
@@ -85,7 +88,7 @@ def _explain(message: str, path: Path, text: str, kind: type) -> str:
         known = [name for name, _ in _fields(msgspec.inspect.type_info(kind))]
         return f"{_place(path, text, [*keys, field[1]])}: unknown key {field[1]!r}.{suggestion(field[1], known)}"
     if "matching regex" in cause:
-        cause = _FORMS.get(keys[0] if keys else "", cause)
+        cause = next((_FORMS[key] for key in keys if key in _FORMS), cause)
     if cause.startswith("Invalid enum value"):
         cause += f". Choose from: {', '.join(_choices(kind)[keys[-1]])}."
     return f"{_place(path, text, keys)}: {keys[-1] + ': ' if keys else ''}{cause}"
