@@ -47,6 +47,7 @@ def test_every_check_runs_on_two_devices_with_tf32_forced_on():
 
 
 @pytest.mark.timeout(500)
+@pytest.mark.cluster
 def test_a_fault_under_load_reaches_the_certificate_and_sockets_everywhere_blame_no_host():
     for name, gpus in {"wren0": [{}, {}], "wren1": [{}, {}], "sick": [{}, {"xids": [79]}]}.items():
         with_nvml(gpus, f"{name}.json")

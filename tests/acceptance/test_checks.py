@@ -24,6 +24,7 @@ from tests.support import SEATRIAL, background, result_of, run, script, seatrial
 BY_DEFAULT = [name for name, each in PROCEDURES.items() if each.in_test]
 
 
+@pytest.mark.cluster
 def test_healthy_hosts_raise_no_alarm_however_often_they_are_asked():
     result = on_hosts(3, "test", f"--only={','.join(BY_DEFAULT)},reach,patterns,overlap,bf16,training")
     assert not alarms(result) and result["topology"]["hosts"] == ["wren0", "wren1", "wren2"]

@@ -88,6 +88,7 @@ with seatrial.start_run(kind, device="cpu", timeout=5) as run:
 """
 
 
+@pytest.mark.cluster
 def test_a_loader_may_look_long_for_its_place_but_may_not_stand_still():
     def both(pause, last):
         options = {"env": host_per_rank, "before": NAME_HOSTS}

@@ -44,7 +44,7 @@ def all_at_once(tokens: Tensor, counts: Tensor, gates: Tensor, ups: Tensor, down
     padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=len(tokens))
     places = torch.arange(len(tokens), device=tokens.device) + padding_before
     rows = (len(tokens) // _ALIGNMENT + len(counts) + 2) * _ALIGNMENT  # torch wants some beyond the last group.
-    padded = tokens.new_zeros(rows, tokens.shape[1]).index_copy(0, places, tokens)
+    padded = tokens.new_zeros(rows, tokens.shape[1]).index_put_((places,), tokens)
     ends = sizes.cumsum(0, dtype=torch.int32)
 
     def product(inputs: Tensor, stack: Tensor) -> Tensor:

@@ -51,5 +51,5 @@ def _visit_experts(
     expert_of_piece = torch.arange(coming.shape[1], device=coming.device).repeat(ranks)
     order = expert_of_piece.repeat_interleave(coming.flatten(), output_size=sum(received)).argsort(stable=True)
     outputs = Experts.forward(experts, arrived.index_select(0, order), coming.sum(0))
-    by_rank = torch.empty_like(outputs).index_copy(0, order, outputs)
+    by_rank = outputs.index_select(0, order.argsort())
     return all_to_all(by_rank, group, received, sent, gradient_scale=1 / ranks)
