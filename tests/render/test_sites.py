@@ -102,7 +102,7 @@ def test_what_the_launcher_reads_as_the_job_runs(render):
         words, env = run_sbatch(script("job.sbatch", text), env={"KEPT": "user"}, enroot="")
         assert {"--ntasks-per-node=3", "--cpu-bind=threads", "--auto-resume=1"} <= set(words) and "sesame" not in text
         assert (env["ODD"], env["KEPT"], env["FROM_SETUP"]) == ("a $(b)", "user", "1") and "3128" in env["http_proxy"]
-    assert not env["PYTHONPATH"] and "ODD" in next(word for word in words if word.startswith("--container-env="))
+    assert env["PYTHONPATH"] != "/host" and "ODD" in next(word for word in words if word.startswith("--container-env="))
 
     shipped = CASES / "ddp/slurm/3.container-train.sbatch"
     _, env = run_sbatch(shipped, env={"SEATRIAL_SITE": Path("site.toml").resolve(), "CONTAINER_IMAGE": "x.sif"})

@@ -30,7 +30,7 @@ def report(runs: list[RunView], page: Path) -> list[Path]:
     benchmarks = [run for run in runs if run.result.case == "benchmark"]
     sections += [(f"Benchmark: {run.name}", views.runs_table(Measured.of(run).runs)) for run in benchmarks]
     shown = runs if len(runs) > 1 else _with_parts(runs[0])
-    terminal.show_runs(shown, sections)
+    terminal.show_runs(shown, views.for_terminal(sections))
     write_atomically(page, _page(shown, sections))
     return [page]
 

@@ -18,6 +18,8 @@ from seatrial.results.report.tables import Section, Table
 from seatrial.results.report.trend import Series, Trend, by_date, date_of
 from seatrial.results.result import FAIL, PASS, WARN, Result
 
+_STAYED = "What stayed"
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -65,8 +67,13 @@ def before_and_after(before: Measured, after: Measured, margin: float | None = N
         ("What moved", _comparisons_table(moved)),
         ("What changed", [["setting", "before", "after"], *(changed or [["nothing that is recorded", "", ""]])]),
         ("Not compared", [["run", "why"], *unlike]),
-        ("What stayed", _comparisons_table([each for each in comparisons if each.state is gate.State.SAME])),
+        (_STAYED, _comparisons_table([each for each in comparisons if each.state is gate.State.SAME])),
     ]
+
+
+def for_terminal(sections: Sequence[Section]) -> list[Section]:
+    """There, what is printed last stays in view."""
+    return [section for section in reversed(sections) if section[0] != _STAYED]
 
 
 def _comparisons_table(comparisons: Sequence[gate.Comparison]) -> Table:

@@ -11,7 +11,7 @@ from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser, comma_list, integer, number, split_at_dashes, value_of
 from seatrial.benchmark import plan, verdict
 from seatrial.benchmark.runner import FEWEST_REPEATS, MOST_REPEATS, Repeats, Runner
-from seatrial.benchmark.views import summary_of
+from seatrial.benchmark.views import for_terminal, summary_of
 from seatrial.cli.launching import prepare_hosts
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
@@ -65,9 +65,7 @@ def _show(result: Result, sections: list[Section], folder: Path, *, as_json: boo
     if as_json:
         say(result.to_json().rstrip())
         return
-    show_sections(
-        [section for section in reversed(sections) if section[0] != "What stayed"]
-    )  # The worst stays in view.
+    show_sections(for_terminal(sections))
     say(f"Also in {folder}: summary.md, report.html and junit.xml")
     result.show_verdict(folder)
 
