@@ -143,6 +143,13 @@ def test_bad_usage_is_refused_at_once(words, message, capsys):
     assert main(["benchmark", *words.split()]) == 2 and message in capsys.readouterr().err and not Path("runs").exists()
 
 
+def test_a_scripts_own_model_is_not_like_one_that_was_named(capsys):
+    script("mine/train.py", "")
+    script("mine/case.toml", 'script = "train.py"\nmodels = ["big"]')
+    write_night("night", [made_run("mine", 1, {"model": "big"})])
+    assert main(["benchmark", "mine", "--baseline=night"]) == 2 and "model big, not left to" in capsys.readouterr().err
+
+
 def test_only_a_case_that_takes_a_model_gets_one(capsys):
     script("mine/train.py", "")
     script("mine/case.toml", 'script = "train.py"')

@@ -9,7 +9,7 @@ from seatrial.base.console import some, tell
 from seatrial.base.errors import UsageError, unknown
 from seatrial.base.flags import value_of
 from seatrial.benchmark import gate
-from seatrial.benchmark.records import Run, flags_text, layout_conditions
+from seatrial.benchmark.records import NO_MODEL, Run, flags_text, layout_conditions
 from seatrial.launch.job import case_command
 from seatrial.launch.placement import Placement, place
 from seatrial.launch.session import Session
@@ -65,8 +65,8 @@ def plan_runs(
         for placement in placements:
             ranks = placement.world_size
             why_skipped = _reason_to_skip(case, benchmark, own_model, ranks)
-            conditions = {"model": own_model} if own_model else {}
-            conditions |= {"flags": flags_text(flags), "case arguments": flags_text(arguments)}
+            conditions = {"model": own_model or NO_MODEL, "flags": flags_text(flags)}
+            conditions["case arguments"] = flags_text(arguments)
             conditions |= layout_conditions(ranks // placement.per_node, ranks)
             if (device := (value_of("--device", command) or "auto").lower()) != "auto" and case.standard_flags:
                 conditions["device"] = device

@@ -16,6 +16,7 @@ from seatrial.spec.case import Direction
 
 THROUGHPUT, BEST_THROUGHPUT = SPEEDS = ("throughput", "best_throughput")
 LOSS, MEMORY, START_UP, CHECKPOINT = "loss", "peak_memory_bytes", "startup_seconds", "checkpoint_seconds"
+NO_MODEL = "left to the script"
 
 
 class Measure(msgspec.Struct, omit_defaults=True):

@@ -19,7 +19,7 @@ from seatrial.base.secrets import redact, redact_all
 from seatrial.benchmark import gate
 from seatrial.benchmark.measures import add_repeat, read_measures
 from seatrial.benchmark.plan import Planned
-from seatrial.benchmark.records import Run, device_conditions
+from seatrial.benchmark.records import NO_MODEL, Run, device_conditions
 from seatrial.benchmark.settings import environment_of
 from seatrial.benchmark.views import Measured
 from seatrial.launch.job import Job, Outcome, task_of
@@ -73,7 +73,7 @@ class Runner:
     def measured(self, model: str | None, flags: list[str]) -> Measured:
         runs, results = [each.run for each in self._planned], [each for each in self._results.values() if each.topology]
         result = Result("benchmark", self._checks(), started=self._started, is_redacted=True)
-        models = [run.conditions["model"] for run in runs if "model" in run.conditions]
+        models = [run.conditions["model"] for run in runs if run.conditions["model"] != NO_MODEL]
         result.config = {"model": model or models[0], "model_by_default": not model} if models else {}
         result.config |= {"case_flags": redact_all(flags), "ranks": sorted({run.ranks for run in runs})}
         result.versions = {"seatrial": __version__}
