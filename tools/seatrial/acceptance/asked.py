@@ -10,7 +10,6 @@ from seatrial.acceptance.plan import Fleet, Plan, extra_seconds, shortest_budget
 from seatrial.base.errors import UsageError
 from seatrial.launch.placement import HERE, Placement
 from seatrial.launch.session import Session
-from seatrial.launch.system import has_device_files
 from seatrial.results.baseline import hosts_with_figures, require_comparable
 from seatrial.results.result import Result
 from seatrial.spec.contract import Contract
@@ -51,8 +50,7 @@ def require_folders(plan: Plan, session: Session) -> None:
 
 
 def least_budget(session: Session, plan: Plan) -> float:
-    has_accelerators = session.system.accelerators or has_device_files()  # With -n, nobody has counted them.
-    per_node, on_cpu = session.placement.per_node, plan.device == "cpu" or not has_accelerators
+    per_node, on_cpu = session.placement.per_node, plan.device == "cpu" or not session.system.has_accelerators
     fleet = Fleet(session.placement.world_size // per_node, per_node, on_cpu, per_node if on_cpu else 1)
     of_whole = [each.name for each in PROCEDURES.values() if each.phase is Phase.WHOLE]
     share = sum(name in plan.checks for name in of_whole) / len(of_whole)

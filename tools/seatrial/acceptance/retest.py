@@ -11,7 +11,7 @@ from seatrial.acceptance.measurements import Header
 from seatrial.acceptance.replay import opened
 from seatrial.base.console import some, tell
 from seatrial.base.errors import UsageError
-from seatrial.cluster.machine import short_name
+from seatrial.cluster.hostlist import short_name
 from seatrial.launch.placement import Placement
 from seatrial.results.result import Result, read_result, read_versioned
 from seatrial.results.seal import OF_RESULT, changes_since_sealed, sha256_of_lines

@@ -13,7 +13,6 @@ from seatrial.benchmark.records import NO_MODEL, Run, flags_text, layout_conditi
 from seatrial.launch.job import case_command
 from seatrial.launch.placement import Placement, place
 from seatrial.launch.session import Session
-from seatrial.launch.system import has_device_files
 from seatrial.results.result import PASS, SKIP
 from seatrial.spec.case import Benchmark, Case
 from seatrial.spec.preset import find_preset
@@ -33,8 +32,8 @@ class Planned:
 
 
 def default_model(session: Session, flags: list[str]) -> str:
-    has_accelerators = session.system.accelerators or has_device_files()
-    return ON_ACCELERATORS if has_accelerators and (value_of("--device", flags) or "").lower() != "cpu" else "debug"
+    on_cpu = (value_of("--device", flags) or "").lower() == "cpu" or not session.system.has_accelerators
+    return "debug" if on_cpu else ON_ACCELERATORS
 
 
 def require_model(cases: list[Case], model: str) -> None:
@@ -58,8 +57,9 @@ def plan_runs(
         raise UsageError(f"several benchmarks are called {some(twins)}. Give each a name of its own in its case.toml.")
     placements, planned = _scaled_placements(session, scales), []
     starts = {case.script_path: case_command(session, case) for case in cases}
+    default = default_model(session, flags)
     for case, benchmark in benchmarks:
-        own_model = _model_of(case, model, default_model(session, flags))
+        own_model = _model_of(case, model, default)
         arguments = [*case.job_arguments, *benchmark.arguments]
         command = [*starts[case.script_path], *arguments, *([f"--model={own_model}"] if own_model else []), *flags]
         for placement in placements:
@@ -81,7 +81,8 @@ def foresee(planned: list[Planned], baseline: list[Run]) -> None:
     """Says at once what will fail for want of its like, and refuses where that is everything."""
     pairs = gate.pairs([each.run for each in planned], baseline)
     obstacles = {title: why for title, pair in pairs.items() if (why := gate.obstacle(*pair))}
-    for title, why in list(obstacles.items())[:1]:
+    if obstacles:
+        title, why = next(iter(obstacles.items()))
         if len(obstacles) == len(pairs):
             raise UsageError(f"no run could be compared. For {title}, {why}")
         tell(f"the gate will fail, since {some(obstacles)} cannot be compared. For {title}, {why}")

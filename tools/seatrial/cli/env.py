@@ -17,7 +17,6 @@ from seatrial.cluster.machine import read_machine
 from seatrial.cluster.ranks import detect_ranks, master_address, master_port
 from seatrial.cluster.sites import detect_site, site_variables
 from seatrial.launch.system import System, system_of
-from seatrial.render.engine import render
 
 
 def main(words: list[str]) -> int:
@@ -31,6 +30,8 @@ def main(words: list[str]) -> int:
         raise UsageError("--container chooses what --shell prints, so it needs that option too")
     system = system_of(dict(os.environ), read_machine())
     if args.container:
+        from seatrial.render.engine import render  # Every other job starts with this command, and needs no jinja.
+
         say(render("site.sh", site=system.site))
         return 0
     if args.shell:

@@ -1,6 +1,6 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Slurm's compressed lists: `a1,b[001-003]` for hosts and `2(x3),1` for counts."""
+"""Hosts' names, and Slurm's compressed lists: `a1,b[001-003]` for hosts and `2(x3),1` for counts."""
 
 import collections
 import itertools
@@ -70,3 +70,8 @@ def expand_counts(text: str) -> list[int]:
             raise UsageError(f"cannot read the per-node counts {text[:80]!r} (the limit is {MAX_HOSTS:,} hosts)")
         counts += [int(found[1])] * int(found[2] or 1)
     return counts
+
+
+def short_name(host: str) -> str:
+    """Schedulers mix short and fully qualified names."""
+    return host if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()

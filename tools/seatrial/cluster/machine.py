@@ -79,8 +79,3 @@ def _instance_type(dmi: Path) -> str | None:
         return (dmi / "product_name").read_text().strip() if on_ec2 else None
     except OSError:
         return None
-
-
-def short_name(host: str) -> str:
-    """Schedulers mix short and fully qualified names."""
-    return host if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()

@@ -51,8 +51,10 @@ def synchronize() -> None:
 
 def wrap_model(model: torch.nn.Module, use_fsdp: bool = True, dtype: str = "bfloat16") -> Any:
     """`dtype` is what FSDP computes in."""
-    from seatrial.distributed.fsdp import wrap_model_for_fsdp  # It takes a second, which DDP need not pay.
-
     if dtype not in _IS_BF16:
         raise unknown("dtype", dtype, _IS_BF16)
-    return wrap_model_for_fsdp(model, bf16=_IS_BF16[dtype]) if use_fsdp else wrap_model_for_ddp(model)
+    if not use_fsdp:
+        return wrap_model_for_ddp(model)
+    from seatrial.distributed.fsdp import wrap_model_for_fsdp  # It takes a second, which DDP need not pay.
+
+    return wrap_model_for_fsdp(model, bf16=_IS_BF16[dtype])

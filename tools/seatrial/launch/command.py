@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from seatrial.base.errors import UsageError
 from seatrial.base.secrets import command_text
 from seatrial.cluster.cpus import threads_per_rank
-from seatrial.cluster.machine import short_name
+from seatrial.cluster.hostlist import short_name
 from seatrial.cluster.mpiexec import Step, mpiexec_line
 from seatrial.cluster.ranks import LOOPBACK, master_port
 from seatrial.cluster.schedulers import without_presets

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
-from seatrial.cluster.machine import short_name
+from seatrial.cluster.hostlist import short_name
 from seatrial.cluster.ranks import LOOPBACK
 from seatrial.cluster.schedulers import SCHEDULERS
 from seatrial.cluster.variables import job_context
@@ -66,8 +66,9 @@ def place(system: System, options: LaunchOptions) -> Placement:
     hosts = list(slots)
     if options.nproc:
         options = _with_total(options, options.nproc, max(1, len(hosts) - options.spares), system.accelerators)
-    nodes = options.nodes or job_context(system.env).nodes or max(1, len(hosts) - options.spares)
-    if job_context(system.env).nodes:  # A resubmitted job has extra hosts, which may all be good.
+    earlier_size = job_context(system.env).nodes
+    nodes = options.nodes or earlier_size or max(1, len(hosts) - options.spares)
+    if earlier_size:  # A resubmitted job has extra hosts, which may all be good.
         options = replace(options, spares=max(0, len(hosts) - nodes))
     if nodes + options.spares > len(hosts):
         spares = f" and {options.spares} spare" if options.spares else ""

@@ -44,6 +44,11 @@ class System:
     moved: tuple[Path, Path] | None = None
     """The environment, and its copy on each host."""
 
+    @property
+    def has_accelerators(self) -> bool:
+        """With -n nobody has counted them, so the device files tell."""
+        return bool(self.accelerators) or has_device_files()
+
     def on_hosts(self, command: Sequence[str]) -> list[str]:
         """`command`, with a program of the environment taken from its copy."""
         if not self.moved or self.moved[0] not in (program := Path(os.path.abspath(command[0]))).parents:

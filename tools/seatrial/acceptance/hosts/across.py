@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from seatrial.acceptance.hosts.facts import Facts
 from seatrial.base.console import some
-from seatrial.cluster.machine import short_name
+from seatrial.cluster.hostlist import short_name
 from seatrial.cluster.network import is_loopback
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from seatrial.acceptance.judging.evidence import Evidence, Judgement
 from seatrial.base.errors import suggestion
-from seatrial.cluster.hostlist import expand_hosts
-from seatrial.cluster.machine import short_name
+from seatrial.cluster.hostlist import expand_hosts, short_name
 from seatrial.results.findings import Finding, excused_of, excusing, findings_of
 from seatrial.results.result import Check
 from seatrial.spec.contract import Waiver

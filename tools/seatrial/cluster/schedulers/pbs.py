@@ -13,6 +13,7 @@ from seatrial.base.errors import Failure
 from seatrial.base.files import set_aside
 from seatrial.base.secrets import holds_secret
 from seatrial.cluster.hostfile import read_hostfile
+from seatrial.cluster.hostlist import short_name
 from seatrial.cluster.ports import read
 from seatrial.cluster.schedulers.scheduler import Scheduler, ask
 from seatrial.cluster.variables import Env, job_context
@@ -81,8 +82,9 @@ class Pbs(Scheduler):
         except Failure as failure:
             _warn_once(f"cannot list the nodes that are down: {failure}")
             return []
-        down = {_short(row[0]) for row in listed if row[1:] and "down" in row[1].split(",")}
-        return [host for host in hosts if _short(host) in down]
+        nodes = [row[0] for row in listed if row[1:] and "down" in row[1].split(",")]
+        down = {short_name(node.partition("[")[0]) for node in nodes}  # `a[0]` is a part of the host `a`.
+        return [host for host in hosts if short_name(host) in down]
 
     def server(self) -> str | None:
         return self.env.get("PBS_JOBID", "").partition(".")[2] or None
@@ -137,11 +139,6 @@ class Pbs(Scheduler):
 @functools.cache
 def _warn_once(text: str) -> None:
     tell(f"warning: {text}")
-
-
-def _short(node: str) -> str:
-    """Without its domain, or the number of a part of it."""
-    return re.split(r"[.\[]", node.lower())[0] if not node.replace(".", "").isdecimal() else node
 
 
 def _variables_to_pass(env: Env, attributes: dict[str, str]) -> list[str]:

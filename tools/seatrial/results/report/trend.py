@@ -103,8 +103,10 @@ def by_date(runs: Sequence[RunView]) -> list[RunView]:
 
 def time_of(run: RunView) -> str:
     """Release 0.1.0 recorded none, so its files' own must do."""
+    if recorded := run.result.ended or run.result.started:
+        return recorded
     written = next((path for path in (run.folder / "result.json", run.folder) if path.exists()), run.folder)
-    return run.result.ended or run.result.started or timestamp(written.stat().st_mtime)
+    return timestamp(written.stat().st_mtime)
 
 
 def date_of(run: RunView) -> str:
