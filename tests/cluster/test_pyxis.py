@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.labs import HERE
-from tests.support import CASES, ROOT, SEATRIAL, result_of, script, stand_ins
+from tests.support import CASES, ROOT, SEATRIAL, result_of, script, seatrial, stand_ins
 
 JOB = CASES / "ddp/slurm/3.container-train.sbatch"
 
@@ -64,3 +64,13 @@ def test_inside_an_image_ranks_know_their_neighbours_and_nobody_misses_srun(slur
     assert {check["name"]: check["status"] for check in json.loads(allocated("doctor", "--json"))["checks"]}[
         "tools"
     ] == "PASS"
+
+
+def test_a_benchmark_runs_in_the_image_may_be_requeued_and_records_nothing_of_its_own_job(slurm, pyxis):
+    words = ("ddp", "--repeats=1", "--auto-retry", "--", "--total_epochs=2", "--save_every=2")
+    file = script("job.sbatch", seatrial("render", "benchmark", "--target=slurm", "--image=x", "--", *words).stdout)
+    job = slurm.submit("--no-requeue", file, cwd="work", env=pyxis | {"PYXIS_SECONDS": 0}).finish()
+    result = result_of(job.folder)
+    assert result["by_name"]["ddp x2"]["status"] == "PASS" and not list(Path("roots").glob("*/pyxis_*"))
+    container = result["summary"]["environment"]["container"]
+    assert (job.field("Requeue"), "pytorch.sqsh" in container, "--container-name" in container) == ("1", True, False)

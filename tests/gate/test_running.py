@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import SEATRIAL, background, free_port, result_of, script, seatrial, snapshot_of
+from tests.support import SEATRIAL, background, free_port, result_of, run, script, seatrial, snapshot_of, stand_ins
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
@@ -25,7 +25,7 @@ def test_the_shipped_cases_go_on_past_a_failure():
     flags = ("--scale=1,2", "--repeats=1", "--json", "--output_dir=out", "--", "--device=cpu", "--hidden_width=32")
     env = {"PYTHONPATH": script("site/sitecustomize.py", killing).parent}
     printed = seatrial("benchmark", "ddp", "fsdp", "pipeline", *flags, env=env, code=1, timeout=500).stdout
-    runs = {(run["name"], run["ranks"]): run for run in json.loads(printed)["summary"]["runs"]}
+    runs = {(each["name"], each["ranks"]): each for each in json.loads(printed)["summary"]["runs"]}
     assert {name: (runs[name, 1]["verdict"], runs[name, 2]["verdict"]) for name, _ in runs} == {
         "ddp": ("FAIL", "FAIL"),
         "fsdp": ("PASS", "PASS"),
@@ -59,3 +59,16 @@ def test_pods_keep_in_step_past_a_failure_and_a_real_run_is_not_touched():
     good = result["summary"]["runs"][1]
     assert (good["repeats"], good["unit"], good["conditions"]["nodes"]) == (2, "steps/s", "2")
     assert good["measures"]["ms_per_token"]["values"] == [2, 2] and snapshot_of("precious") == before
+
+
+def test_a_rendered_pbs_job_gates_and_fails_on_a_warning_only_if_strict():
+    """qstat is a stand-in."""
+    script("mine/train.py", OWN + '    run.warn("odd", "something is")\n')
+    script("mine/case.toml", 'script = "train.py"')
+    job = script("job.pbs", seatrial("render", "benchmark", "--target=pbs", "--", "mine", "--repeats=1").stdout)
+    env = stand_ins(qstat="") | {"PBS_NODEFILE": script("nodes", "localhost"), "PBS_O_WORKDIR": Path.cwd()}
+    run(job, env=env | {"PBS_JOBID": "7.x", "ARGS": "--launcher=torchrun"})
+    assert result_of("runs/benchmark-7")["by_name"]["mine x1: odd"]["status"] == "WARN"
+    strict = {"PBS_JOBID": "8.x", "ARGS": "--launcher=torchrun --strict --auto-retry"}
+    assert "tolerate_node_failures=all" in run(job, env=env | strict, code=1).stderr
+    assert result_of("runs/benchmark-8")["by_name"]["strict"]["detail"] == "warned of: mine x1: odd"

@@ -78,7 +78,7 @@ class Runner:
         result.config |= {"case_flags": redact_all(flags), "ranks": sorted({run.ranks for run in runs})}
         result.versions = {"seatrial": __version__}
         cases = list({each.case.name: each.case for each in self._planned}.values())
-        result.summary["environment"] = environment_of(self._session.system, cases, results)
+        result.summary["environment"] = environment_of(self._session, cases, results)
         for each in results:
             result.versions |= each.versions
             hosts = list(dict.fromkeys([*result.topology.get("hosts", ()), *each.topology.get("hosts", ())]))

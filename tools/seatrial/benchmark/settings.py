@@ -12,7 +12,7 @@ from seatrial.base.errors import describe_os_error
 from seatrial.base.secrets import redact_all
 from seatrial.benchmark.records import Run
 from seatrial.cluster.environment import merged
-from seatrial.launch.system import System
+from seatrial.launch.session import Session
 from seatrial.results.result import Result
 from seatrial.spec.case import Case
 from seatrial.spec.case_files import files_of
@@ -21,13 +21,14 @@ from seatrial.spec.requirements import installed_versions
 _OF_ONE_START = ("output_dir", "resumed_after_step", "ranks", "model_by_default")
 
 
-def environment_of(system: System, cases: Sequence[Case], results: Iterable[Result]) -> dict[str, str]:
+def environment_of(session: Session, cases: Sequence[Case], results: Iterable[Result]) -> dict[str, str]:
     """What the runs' ranks saw, and what only the launcher knows."""
     found = merged(filter(None, (each.summary.get("environment") for each in results)))
-    found["site"] = system.site.name
-    found |= {f"site: {key}": _text(value) for key, value in redact_all(system.site.stated()).items()}
-    if system.container:
-        return found | {"container": " ".join(redact_all(list(system.container)))}
+    site, container = session.system.site, session.options.container  # As given: the session adds its job's name.
+    found["site"] = site.name
+    found |= {f"site: {key}": _text(value) for key, value in redact_all(site.stated()).items()}
+    if container:
+        return found | {"container": " ".join(redact_all(list(container)))}
     for case in cases:
         found |= installed_versions(case)
         try:

@@ -20,7 +20,7 @@ from seatrial.acceptance.checks import ACCEPTANCE
 from seatrial.acceptance.driver import Driver
 from seatrial.acceptance.plan import Plan, patience_for
 from seatrial.acceptance.retest import FirstRun
-from seatrial.base.console import say, tell
+from seatrial.base.console import say
 from seatrial.base.errors import UsageError
 from seatrial.base.flags import Parser, duration, size
 from seatrial.cli import checking
@@ -55,10 +55,7 @@ def main(words: list[str]) -> int:
     if args.dry_run:
         say(driver.command_line())
         return 0
-    if plan.is_burn_in and not session.placement.is_local:
-        session.requeues = True
-        if warning := session.system.scheduler.prepare_for_retries():
-            tell(f"warning: {warning}")
+    session.requeues = plan.is_burn_in and not session.placement.is_local
     with checking.scratch_in_a_hook(args.output_dir) as stated, session:
         driver.await_nodes(args.arrival)
         if not session.placement.leads:

@@ -144,13 +144,11 @@ def task_of(session: Session, command: Sequence[str], case: Case | None) -> Task
 
 def launch(session: Session, command: Sequence[str], case: Case | None = None) -> int:
     """Run `command` as every rank of a job, say how it ended, and return its exit code."""
-    task, retries = task_of(session, command, case), session.options.auto_retry
+    task = task_of(session, command, case)
     if session.options.dry_run:
         say(str(session.line(task)))
         return 0
-    if retries and (warning := session.system.scheduler.prepare_for_retries()):
-        tell(f"warning: {warning}")
-    job = Job(session, task, retries, case.name if case else None)
+    job = Job(session, task, session.options.auto_retry, case.name if case else None)
     outcome = job.run()
     _show(outcome)
     job.start_over_if_due()

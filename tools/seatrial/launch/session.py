@@ -81,6 +81,8 @@ class Session:
             self._signals.append(number)
 
         self._handlers = catch_unless_ignored(PASSED_SIGNALS, catch)
+        if self.requeues and not self.options.dry_run and (warning := self.system.scheduler.prepare_for_retries()):
+            tell(f"warning: {warning}")
         self.guard(self.placement.hosts)
         if self._container_name and not self.options.dry_run:
             self._unpack_container()
