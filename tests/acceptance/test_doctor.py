@@ -10,6 +10,9 @@ import pytest
 from seatrial.acceptance.hosts.across import judge_across
 from seatrial.acceptance.hosts.facts import collect
 from seatrial.acceptance.hosts.findings import judge_hosts
+from seatrial.cluster.machine import Machine
+from seatrial.launch.system import system_of
+from tests.launch.test_command import SLURM
 from tests.support import SEATRIAL, background, free_port, script, seatrial, stand_ins
 
 GIB = 1 << 30
@@ -108,6 +111,15 @@ def test_separate_failures_name_their_hosts_though_they_are_all_and_a_warning_na
 def test_each_fault_is_found_on_its_host_alone(healthy, topic, status, fault):
     ill = healthy | {"tools": ["srun"]} | fault | {"stack": healthy["stack"] | fault.get("stack", {})}
     assert alarms(judge_hosts({"a": healthy, "b": ill, "c": healthy})) == [(topic, status, ["b"])]
+
+
+def test_a_sites_own_instance_type_sets_the_ranks_and_what_a_host_must_have(healthy, monkeypatch):
+    site = {"SEATRIAL_SITE": str(script("site.toml", '[ours.instances."p9.huge"]\ngpus = 6\nefa_devices = 12'))}
+    assert system_of(SLURM | site, Machine("n1", instance_type="p9.huge")).accelerators == 6
+    monkeypatch.setenv("SEATRIAL_SITE", site["SEATRIAL_SITE"])
+    whole = healthy | {"instance_type": "p9.huge", "efa_devices": 12, "scheduler": "slurm", "tools": ["srun"]}
+    whole["own_instances"] = collect(__file__, 120, with_torch=False)["own_instances"]
+    assert alarms(judge_hosts({"a": whole, "b": whole | {"efa_devices": 11}})) == [("efa", "FAIL", ["b"])]
 
 
 def test_hardware_that_nobody_needs_is_no_fault(healthy):

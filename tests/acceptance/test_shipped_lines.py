@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from seatrial.cli import main
+from seatrial.launch import system
 from tests.support import ROOT, run, script, stand_ins
 
 HOOKS = ROOT / "4.validation_and_observability/1.cluster-acceptance/hooks"
@@ -37,6 +38,17 @@ def test_no_shipped_budget_is_refused(monkeypatch, capsys):
         assert main(shlex.split(line)) == 0, capsys.readouterr().err
     assert main(["accept", "--local", "--budget=2m", "--dry-run"]) == 2
     assert "too short for 1 hosts of 8 ranks" in capsys.readouterr().err
+
+
+def test_ranks_that_are_stated_on_a_gpu_host_get_the_plan_for_gpus(monkeypatch, capsys):
+    def least(*flags):
+        assert main(["accept", "-n1", "--budget=1s", "--dry-run", *flags]) == 2
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(system, "has_device_files", lambda: False)
+    on_cpus = least()
+    monkeypatch.setattr(system, "has_device_files", lambda: True)
+    assert least("--device=cpu") == on_cpus != least()
 
 
 @pytest.mark.parametrize("hook", ["prolog", "epilog", "health-check"])

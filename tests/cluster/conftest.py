@@ -98,7 +98,10 @@ def venv(clone):
     """Made by the shipped script. The other cases link to it, which saves each a six-gigabyte twin."""
     home = clone / "3.test_cases/pytorch/ddp/slurm"
     lend_torch(home / "pt")
+    requirements = Path(shutil.copy(ROOT / "tests/own_case/requirements.txt", home.parent))
     done = run("./0.create-venv.sh", "--cpu", cwd=home, env=NO_BYTECODE | {"TORCH_INDEX_URL": NOWHERE}, timeout=1800)
+    requirements.unlink()
+    run(home / "pt/bin/python", "-c", "import inflection")
     assert "does not answer" in done.stderr and f"Ready, with torch {pinned_torch('cpu')}" in done.stdout
     for script in clone.glob("[34].*/**/slurm/0.create-venv.sh"):
         if script.parent != home and "pt" not in script.parts:

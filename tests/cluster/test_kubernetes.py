@@ -65,17 +65,18 @@ def filled_in():
     flags = ("--image=localhost/x:1", "--instance-type=p5.48xlarge", "--nodes=8", "--claim=fsx")
     large = ["--model=llama3_1_70b"]
     site = script("site.toml", MANUALS_SITE.replace('"training"', '"default"'))
-    jobs = {
-        "job": script("lone.py", "print()"),
-        "pytorchjob": "fsdp",
-        "trainjob": ROOT / "tests/own_case",
-        "hpto": "fsdp",
-    }
+    jobs = [
+        ("job", script("lone.py", "print()")),
+        ("job", "benchmark"),
+        ("pytorchjob", "fsdp"),
+        ("trainjob", ROOT / "tests/own_case"),
+        ("hpto", "fsdp"),
+    ]
     return [
         seatrial(
             "render", case, f"--target={target}", f"--site={site}", *flags, *(large if case == "fsdp" else ())
         ).stdout
-        for target, case in jobs.items()
+        for target, case in jobs
     ]
 
 
@@ -85,7 +86,7 @@ def test_every_pod_template_is_a_valid_pod(kubectl):
         {"apiVersion": "v1", "kind": "Pod", "metadata": each["metadata"] | {"name": f"p{n}"}, "spec": each["spec"]}
         for n, each in enumerate(templates)
     ]
-    assert kubectl(*DRY_RUN, input=yaml.safe_dump_all(pods)).stdout.count("created") == len(MANIFESTS) + 4
+    assert kubectl(*DRY_RUN, input=yaml.safe_dump_all(pods)).stdout.count("created") == len(MANIFESTS) + 5
 
 
 def test_every_manifest_is_accepted(kubectl):

@@ -65,3 +65,29 @@ def test_a_fused_optimizer_clips_as_torch_does_and_only_in_its_next_step():
     print("equal")
     """
     assert "equal" in Job(1, source).finish()
+
+
+@pytest.mark.release
+@pytest.mark.timeout(900)
+def test_the_acceptances_training_has_the_same_losses_when_it_is_compiled():
+    """The CPU poses as an accelerator, so its compiler stands in for theirs."""
+    source = """
+    import types, torch, seatrial
+    from seatrial.acceptance.checks.training import Train
+    from seatrial.distributed.runtime import world
+    from seatrial.models import build
+    from seatrial.probes import training
+    seatrial.setup_torch("cpu")
+    training.memory_for_rank, training.has_native_bf16 = lambda *_: 0, lambda _: False
+    build.CPU = torch.device("meta")  # So the loss is compiled too.
+    found = []
+    for on_cpu in (True, False):
+        faults = types.SimpleNamespace(tamper=lambda loss: loss)
+        bench = types.SimpleNamespace(world=world(), faults=faults, on_cpu=on_cpu, time=lambda step: step() or 1)
+        found.append(training.measure(bench, Train(0, 2)))
+    assert [each.compiled for each in found] == [False, True], found
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3  # The trial, a block and the loss.
+    torch.testing.assert_close(*(each.losses for each in found), rtol=1e-4, atol=0)
+    print("equal")
+    """
+    assert Job(2, source).finish().count("equal") == 2
