@@ -13,6 +13,7 @@ from torch import nn
 from seatrial.base.errors import UsageError
 from seatrial.distributed.device import CPU
 from seatrial.distributed.fsdp import listed_modules
+from seatrial.models.counted import CountedShape
 from seatrial.models.family import Family, Model, Parts
 from seatrial.models.llama.family import activations
 from seatrial.models.loss import whole_cross_entropy
@@ -21,14 +22,9 @@ from seatrial.spec.preset import Shape
 Maker = Callable[[Shape], nn.Module]
 
 
-class OwnShape(Shape, frozen=True, kw_only=True):
-    model_type: str  # type: ignore[assignment]
+class OwnShape(CountedShape, frozen=True, kw_only=True):
     make: Maker
     seed: int
-    counted: int
-    largest_block: int
-    multiplied: int
-    """The weights that each token is multiplied with."""
 
     @classmethod
     def of(cls, make: Maker, sizes: Shape, seed: int) -> "OwnShape":
@@ -50,22 +46,6 @@ class OwnShape(Shape, frozen=True, kw_only=True):
     @property
     def identity(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*Shape.__struct_fields__, "parameters")}
-
-    @property
-    def experts(self) -> int:
-        return 0
-
-    @property
-    def experts_per_token(self) -> int:
-        return 0
-
-    @property
-    def block_parameters(self) -> int:
-        return self.largest_block
-
-    @property
-    def parameters(self) -> int:
-        return self.counted
 
     def flops_per_token(self, context: int) -> int:
         """Without attention's scores, which it may not have."""

@@ -12,6 +12,7 @@ import torch
 
 from seatrial.base.errors import UsageError, import_extra, suggestion
 from seatrial.distributed.fsdp import listed_modules
+from seatrial.models.counted import CountedShape
 from seatrial.models.family import TOKENIZER_KEY, Config
 from seatrial.models.llama.config import CONFIG_KEYS
 from seatrial.spec.preset import MAX_LAYERS, MODEL_TYPES, Shape
@@ -26,14 +27,9 @@ _OF_A_HEAD = re.compile("summary_|classifier_")
 """Settings of heads that a causal model does not have."""
 
 
-class LibraryShape(Shape, frozen=True, kw_only=True):
-    model_type: str  # type: ignore[assignment]
+class LibraryShape(CountedShape, frozen=True, kw_only=True):
     config: str
     """As JSON."""
-    counted: int
-    largest_block: int
-    multiplied: int
-    """The weights that each token is multiplied with."""
 
     def completed(self) -> "LibraryShape":
         return self
@@ -45,23 +41,6 @@ class LibraryShape(Shape, frozen=True, kw_only=True):
         settings = _computing(json.loads(parsed_config(self.config).to_json_string(use_diff=False)))
         ours = {name: getattr(self, name) for name in (*sizes, "router_aux_loss_coef")}
         return ours | {f"config.{key}": value for key, value in settings.items()}
-
-    @property
-    def experts(self) -> int:
-        """None that seatrial could place."""
-        return 0
-
-    @property
-    def experts_per_token(self) -> int:
-        return 0
-
-    @property
-    def block_parameters(self) -> int:
-        return self.largest_block
-
-    @property
-    def parameters(self) -> int:
-        return self.counted
 
     def flops_per_token(self, context: int) -> int:
         return 6 * self.multiplied + 12 * self.num_layers * self.hidden_width * context
