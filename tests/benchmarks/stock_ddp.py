@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """The usual DDP recipe: a torchvision data set, a DataLoader, default DDP and default Adam."""
 
+import os
 import sys
 
 import torch
@@ -27,3 +28,4 @@ for epoch in range(4):
     print(f"[RANK {dist.get_rank()}] Epoch {epoch}", flush=True)
 
 dist.destroy_process_group()
+os._exit(0)  # Now and then, a thread of torch's aborts the process while Python shuts down.

@@ -68,5 +68,6 @@ memory = torch.tensor(resident if device == "cpu" else torch.accelerator.max_mem
 dist.all_reduce(memory, dist.ReduceOp.MAX)
 if dist.get_rank() == 0:
     speed = tokens.numel() * dist.get_world_size() / statistics.median(seconds[1:])
-    print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": memory.item()}))
+    print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": memory.item()}), flush=True)
 dist.destroy_process_group()
+os._exit(0)  # Now and then, a thread of torch's aborts the process while Python shuts down.
