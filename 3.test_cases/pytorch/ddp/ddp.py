@@ -4,7 +4,6 @@
 """Train an MLP on MNIST with DistributedDataParallel, and end in a verdict."""
 
 import argparse
-import copy
 
 import torch
 import torch.nn.functional as F
@@ -18,14 +17,10 @@ WIDTHS = {"debug": 512, "small": 1024, "medium": 2048, "large": 4096, "xl": 8192
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, linear: type[nn.Linear] = nn.Linear) -> None:
         super().__init__()
         self.linear_relu_stack = nn.Sequential(
-            nn.Linear(images.PIXELS, width),
-            nn.ReLU(),
-            nn.Linear(width, width),
-            nn.ReLU(),
-            nn.Linear(width, images.CLASSES),
+            linear(images.PIXELS, width), nn.ReLU(), linear(width, width), nn.ReLU(), linear(width, images.CLASSES)
         )
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -35,7 +30,7 @@ class MLP(nn.Module):
 
 def train(run: seatrial.Run, args: argparse.Namespace) -> None:
     # The model
-    model = MLP(WIDTHS[args.model]).to(run.device)
+    model = MLP(WIDTHS[args.model], kit.Linear).to(run.device)  # It is nn.Linear, only quicker on AMD's CPUs.
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     flops_per_sample = 6 * sum(parameter.numel() for parameter in model.parameters())
 
@@ -70,8 +65,9 @@ def train(run: seatrial.Run, args: argparse.Namespace) -> None:
     run.check(kit.replicas_agree(model))
     run.check(epochs.reaches_floor(accuracy))
     run.summarise(loss=epochs.last_loss, accuracy=accuracy)
-    if args.use_mlflow and run.world.rank == 0:  # On the CPU, so that it loads anywhere.
-        run.model = copy.deepcopy(model).cpu()
+    if args.use_mlflow and run.world.rank == 0:  # With torch's own layers, so that it loads without seatrial.
+        run.model = MLP(WIDTHS[args.model])
+        run.model.load_state_dict(model.state_dict())
 
 
 @kit.entry_point
