@@ -94,14 +94,19 @@ class Job:
         os.kill(self.processes[rank].pid, number)
         return self
 
-    def finish(self, codes=0):
-        """Waits, asserts the exit code of all ranks or a list of each one's, and returns the output."""
-        deadline = time.monotonic() + LIMIT
+    def finish(self, codes=0, seconds=LIMIT):
+        """Waits, asserts the exit code of all ranks or a list of each one's, and returns the output.
+
+        With None, the ranks may end in either verdict.
+        """
+        deadline = time.monotonic() + seconds
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
         found = [process.exitcode for process in self.processes]
         for process in self.processes:
             process.kill()
+        if codes is None:
+            codes = int(found[0] != 0)
         assert found == (codes if isinstance(codes, list) else [codes] * len(found)), f"{found}\n{self.output[-6000:]}"
         return self.output
 

@@ -8,6 +8,7 @@ wait for a device. Products round as TF32 does wherever torch's own setting allo
 
 import contextlib
 import os
+import time
 import types
 
 import sim_collectives
@@ -21,19 +22,31 @@ NAME = "Simulated accelerator"
 
 
 class Stream:
-    """It stands for events too."""
-
     def __init__(self, *_, **__):
         pass
 
-    wait_stream = wait_event = record = wait = __init__
+    wait_stream = wait_event = __init__
     synchronize = note_wait
 
     def record_event(self, *_):
-        return self
+        return Event()
+
+
+class Event:
+    def __init__(self, *_, **__):
+        self._time = time.perf_counter()
+
+    record = __init__
+    synchronize = note_wait
+
+    def wait(self, *_):
+        pass
 
     def query(self):
         return True
+
+    def elapsed_time(self, later):
+        return 1000 * (later._time - self._time)
 
 
 def _properties(device):
@@ -55,7 +68,7 @@ def _module():
         device=lambda _: contextlib.nullcontext(),
         synchronize=note_wait,
         Stream=Stream,
-        Event=Stream,
+        Event=Event,
         current_stream=lambda *_: stream,
         stream=lambda _: contextlib.nullcontext(),
         manual_seed_all=lambda _: None,

@@ -79,7 +79,7 @@ def train(run: seatrial.Run, args: argparse.Namespace, shape: llama.Shape) -> No
     if args.keep_best:
         run.track(best=best)
 
-    # The steps. Nothing in them waits for the device, until a step is logged or saved.
+    # The steps. Only a save waits for the step in hand: the metrics are read a step late.
     run.history.measure_mfu(torch.bfloat16 if plan.bf16 else torch.float32)
     steps = run.steps(
         args.max_steps, save_every=args.checkpoint_freq, until=text.is_used_up, world_sizes=start.world_sizes

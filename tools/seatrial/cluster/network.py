@@ -86,11 +86,12 @@ def loopback_settings() -> dict[str, str]:
 
 def connect(host: str, port: int, seconds: float) -> socket.socket:
     """Connect, trying again while the name or the server is not up yet. Raises the last error."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while True:
         try:
             return socket.create_connection((host, port), timeout=min(5.0, seconds))
         except OSError:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.05)
+            time.sleep(pause)
+            pause = min(1.1 * pause, 1.0)  # Thousands of ranks may be asking one name server, and one host.

@@ -14,14 +14,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from seatrial.base.errors import UsageError
 from seatrial.data.reading import Reading
 from seatrial.data.stream import Stream
 from seatrial.data.token_file import Draw, Position
 from seatrial.data.tokenizer import Tokens
-from seatrial.distributed.runtime import cpu_group
+from seatrial.distributed.runtime import is_set_up, reduced
 
 Block = tuple[Position, Tokens]
 _BLOCK_DOCUMENTS = 256
@@ -33,14 +32,19 @@ def _is_held_out(text: str) -> bool:
     return zlib.crc32(text.encode(errors="replace")) % _HELD_OUT_ONE_IN == 0
 
 
+def _most_passes(own: int) -> int:
+    return reduced(max, own, "passes")
+
+
 class StreamBatches:
     def __init__(self, stream: Stream, reading: Reading, draw: Draw, saved: Sequence[Position] = ()) -> None:
         self._stream, self._reading, self._draw = stream, reading, draw
         places = saved or [{"seed": draw.seed, "passes": 0, "block": 0, "source": None, "by_files": True}] * draw.ranks
         if draw.global_batch < len(places):
             raise UsageError(f"this run streams in {len(places)} parts, so its global batch cannot be smaller")
-        self._passes = torch.tensor(0)
-        self._comparing: dist.Work | None = None
+        self._passes = 0
+        self._comparing: Future[int] | None = None
+        self._comparer = ThreadPoolExecutor(1, "passes")
         self._validation: list[torch.Tensor] | None = None
         self._by_files = "by_files" in places[0]
         bounds = [draw.global_batch * number // len(places) for number in range(len(places) + 1)]
@@ -54,16 +58,14 @@ class StreamBatches:
     @property
     def passes(self) -> int:
         """Whole passes of the part that has made most, up to the latest batch."""
-        if self._comparing:
-            self._comparing.wait()
-        return int(self._passes)
+        return self._comparing.result() if self._comparing else self._passes
 
     def next(self) -> torch.Tensor:
         window = self._draw.context + 1
         tokens = np.concatenate([part.take(self._rows[number] * window) for number, part in self._parts.items()])
-        self._passes = torch.tensor(max(self.passes, *(part.place["passes"] for part in self._parts.values())))
-        if dist.is_initialized():
-            self._comparing = dist.all_reduce(self._passes, dist.ReduceOp.MAX, cpu_group(), async_op=True)
+        self._passes = max(self.passes, *(part.place["passes"] for part in self._parts.values()))
+        if is_set_up():
+            self._comparing = self._comparer.submit(_most_passes, self._passes)
         rows = tokens.reshape(-1, window)[self._skipped : self._skipped + self._draw.share]
         return torch.from_numpy(rows.astype(np.int64))
 

@@ -24,7 +24,7 @@ from seatrial.data.stream_batches import StreamBatches
 from seatrial.data.token_cache import TokenFile, cache_path, write_tokens
 from seatrial.data.token_file import Draw, FileBatches, Position, tokens_in_use
 from seatrial.data.tokenizer import Tokenizer, Tokens
-from seatrial.distributed.runtime import gather, is_set_up
+from seatrial.distributed.runtime import is_set_up, reduced
 from seatrial.protocol import Kind
 
 Batches = FileBatches | StreamBatches
@@ -113,7 +113,8 @@ def _hub_batches(name: str, config: str | None, reading: Reading, draw: Draw, sa
         with _offline_means(f"this run's tokens of {name} are not cached. Start it where there is a network."):
             tokens = prepared.fetch(tokens_in_use(saved[0]))
     # All ranks read alike, or some would wait for the others to open the stream.
-    if not all(gather(bool(tokens)) if is_set_up() else [tokens]) or tokens is None:
+    is_everywhere = reduced(all, bool(tokens)) if is_set_up() else bool(tokens)
+    if not is_everywhere or tokens is None:
         return StreamBatches(open_stream_together(name, config), reading, draw)
     return FileBatches(tokens, f"the prepared part of {name}", draw, saved[0] if saved else None, may_grow=True)
 

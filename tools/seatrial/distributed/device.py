@@ -3,6 +3,7 @@
 """Which device a rank computes on, and which backend goes with it."""
 
 import platform
+import time
 from pathlib import Path
 
 import torch
@@ -38,7 +39,7 @@ def backend_for(device_type: str) -> str | None:
 
 
 def group_backends(device: torch.device) -> str:
-    """Every group has a CPU backend too, for flags, metrics and checkpoints."""
+    """The default group has a CPU backend too, for a script's own CPU tensors."""
     if device == CPU:  # By its bare name: older torch gives "cpu:gloo" no default backend.
         return str(backend_for(CPU.type))
     return ",".join(f"{kind}:{backend_for(kind)}" for kind in (CPU.type, device.type))
@@ -133,6 +134,29 @@ def memory_for_rank(device: torch.device, ranks_on_host: int) -> float:
 def synchronize(device: torch.device) -> None:
     if device.type != CPU.type:
         torch.accelerator.synchronize(device)
+
+
+class Mark:
+    """A point in the work that has been queued on a device. The host runs ahead of that, so its clock would mislead."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event = None
+        if device.type != CPU.type:
+            module = torch.get_device_module(device)
+            self._event = module.Event(enable_timing=True)
+            self._event.record(module.current_stream(device))
+
+    def wait(self) -> None:
+        """Until the device has come this far. What was queued later goes on meanwhile."""
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        """Once the device has come this far."""
+        if self._event and earlier._event:
+            return float(earlier._event.elapsed_time(self._event)) / 1000
+        return self._time - earlier._time
 
 
 def cpu_fact(name: str) -> str:

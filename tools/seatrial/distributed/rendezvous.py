@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from seatrial.base.console import some
 from seatrial.base.errors import Failure, UsageError
-from seatrial.cluster import network, pmi
+from seatrial.cluster import network, open_files, pmi
 from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import detect_ranks, job_key, master_address, master_port, shared_devices, step_hosts
 from seatrial.cluster.variables import Env, Ranks, integer_variable, job_context
@@ -30,11 +30,25 @@ class JobStore:
     """Rank 0's address as this host resolves it."""
 
 
+@dataclass(frozen=True)
+class Roll:
+    """What every rank learns from the roll call. Its size does not grow with the job."""
+
+    known_hosts: list[str]
+    """By rank. Only rank 0 has them all, and the others have its own."""
+    master_from_afar: str | None
+    """Rank 0's address, as a rank that does not take it for loopback resolves it."""
+    remark: str | None
+
+
 def meet(env: Env, ranks: Ranks, timeout: float) -> JobStore:
     if ranks.size == 1:
         return JobStore(dist.HashStore())
     host, port = _endpoint(env, ranks)
-    serves = ranks.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    agent_serves = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    serves = ranks.rank == 0 and not agent_serves
+    if ranks.rank == 0 and agent_serves:
+        open_files.share_limit_with(os.getppid())
     try:
         store = _serve(host, port, ranks, timeout) if serves else _visit(host, port, timeout)
     except (OSError, dist.DistError) as error:
@@ -77,15 +91,17 @@ def adopt_group(timeout: float) -> tuple[JobStore, Ranks]:
     # torch offers no public way to that store, and torchrun's outlives a restart.
     prefix = f"seatrial/adopted/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    keys = [f"host/{each}" for each in range(size)]
-    store.set(keys[rank], host_name())
+    # Each rank reads only its own host's list, so that the store's traffic grows no faster than the job.
+    own_list = f"host/{host_name()}"
+    store.append(own_list, f"{rank} ")  # type: ignore[attr-defined]
+    if store.add("listed", 1) == size:
+        store.set("all listed", "")
     stated = detect_ranks(os.environ)
     if (stated.rank, stated.size) == (rank, size) and stated.local_size > 1:
         return JobStore(store), stated
-    store.wait(keys, timedelta(seconds=timeout))
-    hosts = store.multi_get(keys)
-    local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    return JobStore(store), Ranks(rank, size, local_rank, local_size, "the script's process group")
+    store.wait(["all listed"], timedelta(seconds=timeout))
+    neighbours = sorted(map(int, store.get(own_list).split()))
+    return JobStore(store), Ranks(rank, size, neighbours.index(rank), len(neighbours), "the script's process group")
 
 
 def _endpoint(env: Env, ranks: Ranks) -> tuple[str, int]:
@@ -99,15 +115,18 @@ def _endpoint(env: Env, ranks: Ranks) -> tuple[str, int]:
     raise UsageError("no scheduler lists this job's hosts. Use `seatrial launch --hostfile FILE`, or set MASTER_ADDR.")
 
 
-def roll_call(store: dist.Store, ranks: Ranks, entry: dict[str, Any], env: Env, timeout: float) -> list[dict[str, Any]]:
-    """Every rank's entry. If one is missing, or holds a failure, all ranks raise the same error."""
+def roll_call(store: dist.Store, ranks: Ranks, entry: dict[str, Any], env: Env, timeout: float) -> Roll:
+    """If a rank's entry is missing, or holds a failure, all ranks raise the same error."""
     store.set(f"present/{ranks.rank}", json.dumps(entry))
     store.add("present", 1)
+    hosts: list[str] = []
     if ranks.rank == 0:
         deadline = time.monotonic() + timeout
         while store.add("present", 0) < ranks.size and time.monotonic() < deadline:
             time.sleep(0.01)
-        store.set("roll", json.dumps(_read_roll(store, ranks, env, timeout)))
+        read = _read_roll(store, ranks, env, timeout)
+        hosts = read.pop("hosts", [])
+        store.set("roll", json.dumps(read))
     try:
         store.wait(["roll"], timedelta(seconds=timeout + 10))
         roll = json.loads(store.get("roll"))
@@ -120,7 +139,7 @@ def roll_call(store: dist.Store, ranks: Ranks, entry: dict[str, Any], env: Env, 
         while ranks.rank == 0 and store.add("told", 0) < store.add("present", 0) and time.monotonic() < deadline:
             time.sleep(0.02)
         raise Failure(**roll["failure"] | {"speaker": 0})
-    return list(roll["entries"])
+    return Roll(hosts or [roll["first_host"]], roll["master"], roll["remark"])
 
 
 def _read_roll(store: dist.Store, ranks: Ranks, env: Env, timeout: float) -> dict[str, Any]:
@@ -151,7 +170,13 @@ def _read_roll(store: dist.Store, ranks: Ranks, env: Env, timeout: float) -> dic
         return {"failure": UsageError(refusal).to_dict()}
     if shared := shared_devices([(entry["host"], entry["identity"]) for entry in entries]):
         return {"failure": shared.to_dict()}
-    return {"entries": entries}
+    masters = (entry["master"] for entry in entries if entry["master"])
+    return {
+        "hosts": [entry["host"] for entry in entries],
+        "first_host": entries[0]["host"],
+        "master": next((each for each in masters if not network.is_loopback(each)), None),
+        "remark": next(filter(None, (entry["remark"] for entry in entries)), None),
+    }
 
 
 def require_interfaces(env: Env, variables: Sequence[str], *, spans_hosts: bool) -> None:
@@ -163,11 +188,8 @@ def require_interfaces(env: Env, variables: Sequence[str], *, spans_hosts: bool)
             raise UsageError(f"{name}={env[name]} is the loopback interface, which reaches no other host. Unset it.")
 
 
-def gloo_interface(master: str | None, entries: list[dict[str, Any]]) -> str | None:
+def gloo_interface(master: str | None, master_from_afar: str | None) -> str | None:
     """The interface on the route to rank 0. gloo would go by the host's name, often mapped to loopback."""
     if master is None or network.is_loopback(master):
-        seen_from_afar = (
-            entry["master"] for entry in entries if entry["master"] and not network.is_loopback(entry["master"])
-        )
-        master = next(seen_from_afar, master or "127.0.0.1")
+        master = master_from_afar or master or "127.0.0.1"
     return network.interface_of("127.0.0.1" if network.is_loopback(master) else network.source_address(master))

@@ -3,10 +3,14 @@
 """`setup_torch()`: process group, device and threads, under any launcher."""
 
 import atexit
+import collections
 import contextlib
 import os
+import pickle
 import random
 import sys
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,7 +24,7 @@ from seatrial.base import telemetry
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
 from seatrial.base.secrets import keep_in_clear
-from seatrial.cluster import cpus, network
+from seatrial.cluster import cpus, network, open_files
 from seatrial.cluster.gpus import must_use_gpus
 from seatrial.cluster.machine import host_name
 from seatrial.cluster.ranks import LOOPBACK, detect_ranks
@@ -28,7 +32,16 @@ from seatrial.cluster.schedulers import detect_scheduler, without_presets
 from seatrial.cluster.variables import Ranks
 from seatrial.distributed import cpu_tuning, flight_recorder
 from seatrial.distributed import device as devices
-from seatrial.distributed.rendezvous import JobStore, adopt_group, gloo_interface, meet, require_interfaces, roll_call
+from seatrial.distributed.rendezvous import (
+    JobStore,
+    Roll,
+    adopt_group,
+    gloo_interface,
+    meet,
+    require_interfaces,
+    roll_call,
+)
+from seatrial.distributed.tree import Tree, interned
 from seatrial.distributed.watchdog import Watchdog
 from seatrial.spec.pins import pins
 
@@ -36,8 +49,10 @@ from seatrial.spec.pins import pins
 telemetry.opt_out()
 
 T = TypeVar("T")
+R = TypeVar("R")
 # The watchdog names the silent rank, so it must speak before a collective gives up.
 _COLLECTIVE_MARGIN_SECONDS = 60
+_LARGEST_FULL_MESH = 8
 _FOR_IDLE_GPUS = "Install a torch for them, as `0.create-venv.sh --cuda` does, or pass --device cpu."
 
 
@@ -64,7 +79,7 @@ class World:
 
 _world: World | None = None
 _watchdog: Watchdog | None = None
-_cpu_group: Any = None
+_tree: Tree | None = None
 
 
 def setup_torch(device: str = "auto", timeout: float | None = None, *, seed: int | None = None) -> int:
@@ -88,27 +103,29 @@ def seed_everything(seed: int) -> None:
 
 def join_job(device: str, timeout: float | None, *, may_idle_gpus: bool) -> int:
     """An acceptance lets GPUs idle: only by comparing all hosts can it tell whose fault that is."""
-    global _world, _watchdog
+    global _world, _watchdog, _tree
     if _world is not None:
         return _world.rank
     devices.require_supported_torch()
-    env, timeout = os.environ, timeout or pins().timeout_seconds
+    timeout = timeout or pins().timeout_seconds
     adopting = dist.is_initialized()
+    open_files.require_files_for(get_world_size())
     job_store, ranks = adopt_group(timeout) if adopting else _meet(timeout)
-    chosen, entries = _roll_call(job_store, ranks, device, timeout, keep_index=adopting, may_idle_gpus=may_idle_gpus)
-    hosts = tuple(entry["host"] for entry in entries)
-    keep_in_clear(hosts)
-    _watchdog = Watchdog(job_store.store, ranks.rank, hosts, timeout)
+    chosen, roll = _roll_call(job_store, ranks, device, timeout, keep_index=adopting, may_idle_gpus=may_idle_gpus)
+    _watchdog = Watchdog(job_store.store, ranks.rank, ranks.size, roll.known_hosts, timeout)
     flight_recorder.switch_on()
-    atexit.register(_leave, own_group=not adopting)
-    if adopting:  # The script's threads and allocator stay as it set them up.
-        _add_cpu_group()
-    else:
-        _tune_process(chosen, entries[ranks.rank], entries)
-        if interface := gloo_interface(job_store.master, entries):
-            env.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if interface == network.interface_of(LOOPBACK):
-                env.setdefault("NCCL_SOCKET_IFNAME", interface)
+    atexit.register(_watchdog.stop)
+    # Python runs these after the script's own exit handlers, which may use the group, or end it themselves.
+    weakref.finalize(dist, _end_group)
+    _spare_the_store(chosen, ranks.size)
+    if not adopting:  # Otherwise the script's network, threads and allocator stay as it set them up.
+        _prepare_for_groups(chosen, job_store, roll)
+    _tree = Tree(dist.PrefixStore("tree", job_store.store), ranks.rank, ranks.size, collective_timeout())
+    _watchdog.calls = _tree.entered
+    hosts = tuple(reduced(interned, host_name()))
+    keep_in_clear(hosts)
+    if not adopting:
+        _share_out_threads(hosts.count(host_name()))
         dist.init_process_group(
             devices.group_backends(chosen),
             store=dist.PrefixStore("group", job_store.store),
@@ -117,8 +134,7 @@ def join_job(device: str, timeout: float | None, *, may_idle_gpus: bool) -> int:
             timeout=collective_timeout(),
         )
     _watchdog.backend = backend = _backend_of(chosen)
-    remark = next(filter(None, (entry["remark"] for entry in entries)), None)
-    _world = World(ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, chosen, backend, hosts, remark)
+    _world = World(ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, chosen, backend, hosts, roll.remark)
     return ranks.rank
 
 
@@ -129,8 +145,8 @@ def _meet(timeout: float) -> tuple[JobStore, Ranks]:
 
 def _roll_call(
     job_store: JobStore, ranks: Ranks, device: str, timeout: float, *, keep_index: bool, may_idle_gpus: bool
-) -> tuple[torch.device, list[dict[str, Any]]]:
-    """This rank's device, and what every rank says of itself."""
+) -> tuple[torch.device, Roll]:
+    """This rank's device, once every rank has one."""
     entry: dict[str, Any] = {"host": host_name(), "master": job_store.master, "identity": ""}
     chosen, remark = devices.CPU, None
     try:
@@ -144,14 +160,13 @@ def _roll_call(
         entry["identity"] = "" if keep_index else devices.identity_of(chosen)
     except Failure as failure:
         entry["failure"] = failure.to_dict()
-    own_cpus = cpus.affinity()
-    entry |= {"device": chosen.type, "remark": remark, "cpus": [own_cpus[0], own_cpus[-1], len(own_cpus)]}
+    entry |= {"device": chosen.type, "remark": remark}
     is_refused = remark and not may_idle_gpus and must_use_gpus(os.environ)
     entry["refusal"] = f"{remark}, and the job was given them to train on. {_FOR_IDLE_GPUS}" if is_refused else None
-    entries = roll_call(job_store.store, ranks, entry, os.environ, timeout)
+    roll = roll_call(job_store.store, ranks, entry, os.environ, timeout)
     if remark and ranks.local_rank == 0:
         tell(f"{remark}: using the CPU")
-    return chosen, entries
+    return chosen, roll
 
 
 def _interface_variables(device: torch.device) -> list[str]:
@@ -162,35 +177,43 @@ def _spans_hosts(job_store: JobStore, ranks: Ranks) -> bool:
     return ranks.size > ranks.local_size and not network.is_loopback(job_store.master or LOOPBACK)
 
 
-def _tune_process(device: torch.device, own: dict[str, Any], entries: list[dict[str, Any]]) -> None:
-    neighbours = [other for other in entries if other["host"] == own["host"]]
-    if not _user_set_threads():
-        sharing = sum(other["cpus"] == own["cpus"] for other in neighbours)
-        cores = len(cpus.cores(cpus.affinity()))
-        torch.set_num_threads(cpus.threads_per_rank(cores, sharing, cpus.cpu_quota(), len(neighbours)))
+def _spare_the_store(device: torch.device, size: int) -> None:
+    """gloo's full mesh takes N² requests, and NCCL's watchdog another each second from every rank."""
+    # A small job that trains over gloo keeps the mesh, since without it a first `isend` waits for its receiver.
+    if device != devices.CPU or size > _LARGEST_FULL_MESH:
+        # A peer that dies before the first contact then leaves gloo waiting (pytorch/gloo#520). The watchdog ends that.
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    if watchdog().interval > 1:
+        os.environ.setdefault("TORCH_NCCL_COORD_CHECK_MILSEC", str(int(1000 * watchdog().interval)))
+
+
+def _prepare_for_groups(device: torch.device, job_store: JobStore, roll: Roll) -> None:
     if device == devices.CPU:
         cpu_tuning.let_threads_finish()
         cpu_tuning.avoid_page_faults()
+    if interface := gloo_interface(job_store.master, roll.master_from_afar):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if interface == network.interface_of(LOOPBACK):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
-def _backends() -> dict[str, str]:
-    """The default group's, by device type."""
-    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+def _share_out_threads(ranks_on_host: int) -> None:
+    """A collective."""
+
+    def count_equals(places: list[Any]) -> list[int]:
+        counts = collections.Counter(places)
+        return [counts[place] for place in places]
+
+    own_cpus = cpus.affinity()
+    sharing = dealt(count_equals, (host_name(), own_cpus[0], own_cpus[-1], len(own_cpus)))
+    if not _user_set_threads():
+        cores = len(cpus.cores(own_cpus))
+        torch.set_num_threads(cpus.threads_per_rank(cores, sharing, cpus.cpu_quota(), ranks_on_host))
 
 
 def _backend_of(device: torch.device) -> str:
-    return _backends().get(device.type) or str(devices.backend_for(device.type))
-
-
-def _add_cpu_group() -> None:
-    global _cpu_group
-    if devices.CPU.type not in _backends():
-        _cpu_group = dist.new_group(backend=devices.backend_for(devices.CPU.type), timeout=collective_timeout())
-
-
-def cpu_group() -> Any:
-    """The group for CPU tensors. None, torch's name for the default group, unless an adopted one takes none."""
-    return _cpu_group
+    of_default_group = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    return of_default_group.get(device.type) or str(devices.backend_for(device.type))
 
 
 def get_rank() -> int:
@@ -257,26 +280,58 @@ def collective_timeout() -> timedelta:
     return max(timedelta(seconds=watchdog().timeout + _COLLECTIVE_MARGIN_SECONDS), timedelta(minutes=30))
 
 
+def tree() -> Tree:
+    if _tree is None:
+        raise RuntimeError("call seatrial.setup_torch() first")
+    return _tree
+
+
+def dealt(function: Callable[[list[T]], list[R]], value: T, topic: str = "values") -> R:
+    """This rank's item of `function(all ranks' values)`, which only rank 0 works out.
+
+    Like all below, it neither needs nor waits for a device. Calls that may be made in another order, as from another
+    thread, need a `topic` of their own.
+    """
+    return tree().deal(function, value, topic)
+
+
+def reduced(function: Callable[[list[T]], R], value: T, topic: str = "values") -> R:
+    """`function(all ranks' values)`, on every rank. Unlike `gather`, it sends a rank only the answer."""
+    return dealt(lambda values: [function(values)] * len(values), value, topic)
+
+
+def first_found(values: Iterable[T | None]) -> T | None:
+    """For `reduced`."""
+    return next(filter(None, values), None)
+
+
+def united(parts: list[dict[T, R]]) -> dict[T, R]:
+    """For `reduced`. Where ranks have the same key, the first one's value stands."""
+    return {key: value for part in reversed(parts) for key, value in part.items()}
+
+
+def collected(value: T) -> list[T]:
+    """Every rank's `value` on rank 0, and nothing on the others."""
+    return dealt(lambda values: [values, *([] for _ in values[1:])], value)
+
+
 def gather(value: T) -> list[T]:
-    """Every rank's `value`, on every rank. It travels on the CPU backend."""
-    values: list[Any] = [None] * world().size
-    dist.all_gather_object(values, value, _cpu_group)
-    return values
+    """Every rank's `value`, on every rank."""
+    return [pickle.loads(each) for each in reduced(interned, pickle.dumps(value), "gather")]
 
 
-def from_rank(rank: int, value: T) -> T:
-    box = [value]
-    dist.broadcast_object_list(box, src=rank, group=_cpu_group, device=devices.CPU)
-    return box[0]
+def from_rank(rank: int, value: T, topic: str = "from one rank") -> T:
+    own: Any = value if rank == world().rank else None
+    answer: T = reduced(lambda values: values[rank], own, topic)
+    return answer
 
 
 def from_rank_zero(value: T) -> T:
     return from_rank(0, value)
 
 
-def barrier() -> None:
-    """On the CPU backend, so that it neither needs nor synchronises a device."""
-    dist.all_reduce(torch.zeros(1, device=devices.CPU), group=_cpu_group)
+def barrier(topic: str = "barrier") -> None:
+    reduced(len, None, topic)
 
 
 def _user_set_threads() -> bool:
@@ -292,12 +347,12 @@ def _user_set_threads() -> bool:
 def cleanup() -> None:
     """Leave the job now. Otherwise that happens at exit."""
     if _watchdog is not None:
-        atexit.unregister(_leave)
-        _leave(own_group=True)
+        _watchdog.stop()
+        _end_group()
 
 
-def _leave(*, own_group: bool) -> None:
-    watchdog().stop()
+def _end_group() -> None:
+    """The script's own too. A thread of gloo's that still holds a tensor as Python shuts down aborts the process."""
     # After an uncaught exception, the group may hold a collective that never ends.
-    if own_group and dist.is_initialized() and not hasattr(sys, "last_value"):
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

@@ -16,9 +16,9 @@ BEATS = "beats"
 def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], timeout: float) -> Failure | None:
     """`silence` is the time since each rank's last pulse.
 
-    A pulse has `progress` (collectives entered in each group, and beats), `idle` (seconds since that
-    changed), `busy`, `watched`, `done`, `in_collective`, `step` and, once idle, `stack`, the script's `call` and the
-    `unfinished` collective.
+    A pulse has `progress` (collectives entered in each group, and beats), `idle` (seconds since that or the tree's
+    `calls` changed), `busy`, `watched`, `done`, `in_collective`, `step` and, once idle, those `calls`, `stack`, the
+    script's `call` and the `unfinished` collective.
     """
     active = [rank for rank, pulse in enumerate(pulses) if not pulse.get("done")]
     if frozen := [rank for rank in active if silence[rank] > timeout]:
@@ -34,6 +34,7 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
         what = f"has a device that is stuck before {queued[stuck[0]]['name']}, while the others wait in a collective"
         return _stall(stuck, what, pulses, hosts)
 
+    pulses = _with_every_topic(pulses, active)
     counts: dict[str, list[int]] = {}
     for rank in active:
         for group, count in pulses[rank]["progress"].items():
@@ -55,6 +56,12 @@ def find_stall(pulses: list[Pulse], silence: list[float], hosts: Sequence[str], 
         return _stall(watched or active, f"made no progress for {timeout:g} s", pulses, hosts)
     message = f"all ranks have stood at the same point for {timeout:g} s: suspect the network or the file system."
     return Failure(message + _stack(active[0], pulses), kind=Kind.HANG, step=pulses[active[0]].get("step"))
+
+
+def _with_every_topic(pulses: list[Pulse], active: list[int]) -> list[Pulse]:
+    """All ranks take part in each of the tree's topics, so one that has yet to hear of a topic is behind in it."""
+    unheard = {topic: 0 for rank in active for topic in pulses[rank].get("calls", ())}
+    return [pulse | {"progress": pulse.get("progress", {}) | unheard | pulse.get("calls", {})} for pulse in pulses]
 
 
 def _mismatch(pulses: dict[int, Pulse], least: dict[str, int], most: dict[str, int], timeout: float) -> Failure | None:

@@ -1,7 +1,8 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Parts of files from one rank's disk to another's, over the process group."""
+"""Parts of files from one rank's disk to another's, over gloo."""
 
+import collections
 import itertools
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -9,16 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from seatrial.base.errors import Failure, describe_os_error
 from seatrial.base.files import write_failure
 from seatrial.distributed.device import CPU
-from seatrial.distributed.runtime import cpu_group, gather, watchdog, world
+from seatrial.distributed.runtime import dealt, tree, watchdog, world
+from seatrial.distributed.tree import tag_of
 from seatrial.protocol import Kind
 
 PIECE_BYTES = 16 << 20
 _CHECKSUM_BYTES = 4
+_TAG = tag_of("pieces")
 
 
 class Span(NamedTuple):
@@ -29,16 +31,21 @@ class Span(NamedTuple):
     end: int
 
 
+SpansByRank = dict[int, list[Span]]
+
+
 def fetch(spans: Collection[Span], folder: Path) -> None:
     """A collective. Each span lands at its own offset in a file of the same name in `folder`, with holes between."""
     rank, size = world().rank, world().size
-    wanted = gather(_joined(spans))
+    own = _by_holder(_joined(spans))
+    to_serve = dealt(_by_taker, own)
+    shifts = {(taker - rank) % size for taker in to_serve} | {(rank - giver) % size for giver in own}
     try:
         # In each round every rank serves one and is served by one, so that none waits in a circle.
-        for shift in range(1, size):
+        for shift in sorted(shifts - {0}):
             taker, giver = (rank + shift) % size, (rank - shift) % size
-            for given, taken in itertools.zip_longest(_pieces(wanted[taker], rank), _pieces(wanted[rank], giver)):
-                sending = dist.isend(_read(given), taker, cpu_group()) if given else None
+            for given, taken in itertools.zip_longest(_pieces(to_serve[taker]), _pieces(own[giver])):
+                sending = tree().gloo.send([_read(given)], taker, _TAG) if given else None
                 if taken:
                     _receive(taken, folder / taken.path.name)
                 if sending:
@@ -57,8 +64,24 @@ def _joined(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def _pieces(spans: list[Span], holder: int) -> Iterator[Span]:
-    for span in (span for span in spans if span.holder == holder):
+def _by_holder(spans: list[Span]) -> SpansByRank:
+    by_holder: SpansByRank = collections.defaultdict(list)
+    for span in spans:
+        by_holder[span.holder].append(span)
+    return by_holder
+
+
+def _by_taker(wanted: list[SpansByRank]) -> list[SpansByRank]:
+    """From what each rank wants of whom, to what each must give to whom."""
+    owed: list[SpansByRank] = [collections.defaultdict(list) for _ in wanted]
+    for taker, by_holder in enumerate(wanted):
+        for holder, spans in by_holder.items():
+            owed[holder][taker] = spans
+    return owed
+
+
+def _pieces(spans: list[Span]) -> Iterator[Span]:
+    for span in spans:
         for start in range(span.start, span.end, PIECE_BYTES):
             yield span._replace(start=start, end=min(start + PIECE_BYTES, span.end))
 
@@ -80,7 +103,7 @@ def _read(piece: Span) -> torch.Tensor:
 
 def _receive(piece: Span, path: Path) -> None:
     buffer = torch.empty(piece.end - piece.start + _CHECKSUM_BYTES, dtype=torch.uint8, device=CPU)
-    dist.recv(buffer, piece.holder, cpu_group())
+    tree().gloo.recv([buffer], piece.holder, _TAG).wait()
     whole = buffer.numpy().data
     data = whole[:-_CHECKSUM_BYTES]
     if _checksum(data) != bytes(whole[-_CHECKSUM_BYTES:]):

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -27,22 +27,28 @@ from seatrial.distributed.stall import BEATS, Pulse, find_stall
 from seatrial.protocol import Kind, Stepped
 
 _STACK_FRAMES = 8
-_COLLECTIVE_CODE = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "seatrial/training/stop.py")
+_COLLECTIVE_CODE = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "seatrial/distributed/tree.py")
+_WAITING_FOR_A_THREAD = ("threading.py", "concurrent/futures/_base.py")
 _LIBRARIES = tuple(str(Path(file).parents[1]) + os.sep for file in (__file__, dist.__file__))
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, rank: int, hosts: Sequence[str], timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, hosts: Sequence[str], timeout: float) -> None:
+        """Only rank 0 needs more `hosts` than the first."""
         self.timeout = timeout
         self.step: int | None = None
         self.on_failure: Callable[[Failure], NoReturn] = self.end_job
         self.backend = ""
         self.folder: Path | None = None
         """Where a hang leaves its evidence."""
-        self._rank, self._hosts = rank, hosts
+        self.calls: Mapping[str, int] = {}
+        """How many collectives this rank has entered in the tree, by topic."""
+        self._rank, self._size, self._hosts = rank, size, hosts
         # A connection of its own, since a store serves one call at a time.
-        self._store = store.clone() if len(hosts) > 1 else store
-        self._interval = min(max(0.5, len(hosts) / 500), timeout / 4)
+        self._store = store.clone() if size > 1 else store
+        # A large job pulses and polls less often, so that the store gets as many requests a second at any size.
+        self.interval = min(max(0.5, size / 500), timeout / 4)
+        self._polling = self.interval / 25
         self._beats = self._advances = self._busy = self._watched = 0
         self._last_contact = time.monotonic()
         self._heard = [(b"", self._last_contact)] * len(hosts)
@@ -95,7 +101,7 @@ class Watchdog:
         def look() -> Failure | None:
             deadline = time.monotonic() + wait
             while not (failure := self._posted_failure()) and time.monotonic() < deadline:
-                time.sleep(0.1)
+                time.sleep(5 * self._polling)
             return failure
 
         return self._briefly(look, wait + 3)
@@ -103,21 +109,21 @@ class Watchdog:
     def silent_ranks(self) -> list[int]:
         """On rank 0: the ranks that have stopped pulsing. Takes a few pulses to tell."""
         began = time.monotonic()
-        time.sleep(3 * self._interval)
-        return [rank for rank, (_, when) in enumerate(self._heard) if rank and when < began + self._interval]
+        time.sleep(3 * self.interval)
+        return [rank for rank, (_, when) in enumerate(self._heard) if rank and when < began + self.interval]
 
     def leave_together(self, seconds: float) -> None:
         """After a failure: launchers kill all ranks when one exits, so rank 0 gets to finish first."""
 
         def leave() -> None:
             self._store.add("left" if self._rank else "rank 0 left", 1)
-            key, count = ("rank 0 left", 1) if self._rank else ("left", len(self._hosts) - 1)
+            key, count = ("rank 0 left", 1) if self._rank else ("left", self._size - 1)
             while self._store.add(key, 0) < count:
-                time.sleep(0.02)
+                time.sleep(self._polling)
             if self._rank == 0:  # Its store must outlast the others' next look.
-                time.sleep(0.1)
+                time.sleep(5 * self._polling)
 
-        self._briefly(leave, seconds if self._rank else 2 * self._interval)
+        self._briefly(leave, seconds if self._rank else 2 * self.interval)
 
     def keep_evidence(self, failure: Failure) -> None:
         """Call before exiting. torch dumps its flight recorder only at its own timeout, which comes later."""
@@ -154,10 +160,11 @@ class Watchdog:
         progress: object = None
         changed, step = time.monotonic(), None
         try:
-            while not self._stopping.wait(self._interval):
+            while not self._stopping.wait(self.interval):
                 now, counts = time.monotonic(), self._progress()
-                if (counts, self._advances) != progress or self._busy:
-                    progress, changed = (counts, self._advances), now
+                latest = (counts, self._advances, dict(self.calls))
+                if latest != progress or self._busy:
+                    progress, changed = latest, now
                 self._store.set(f"pulse/{self._rank}", json.dumps(self._pulse(counts, now - changed)))
                 if self._rank == 0:
                     self._judge(now)
@@ -176,8 +183,8 @@ class Watchdog:
         self._stopping.set()
         self._store.set(f"pulse/{self._rank}", json.dumps({"done": True}))
         self._store.add("signed off", 1)
-        deadline = time.monotonic() + 2 * self._interval
-        while self._rank == 0 and self._store.add("signed off", 0) < len(self._hosts) and time.monotonic() < deadline:
+        deadline = time.monotonic() + 2 * self.interval
+        while self._rank == 0 and self._store.add("signed off", 0) < self._size and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def _progress(self) -> dict[str, int]:
@@ -194,14 +201,12 @@ class Watchdog:
         frame = sys._current_frames().get(threading.main_thread().ident or 0) if idle > self.timeout / 2 else None
         if frame:
             pulse["stack"] = "".join(traceback.format_stack(frame, _STACK_FRAMES)).rstrip()
-            pulse["call"] = _scripts_call(frame)
+            pulse["call"], pulse["calls"] = _scripts_call(frame), dict(self.calls)
             pulse["unfinished"] = None if self._busy else _oldest_unfinished(self.backend)
-        return pulse | {
-            "in_collective": bool(frame and any(part in frame.f_code.co_filename for part in _COLLECTIVE_CODE))
-        }
+        return pulse | {"in_collective": bool(frame and _is_in_collective(frame))}
 
     def _judge(self, now: float) -> None:
-        texts = self._store.multi_get([f"pulse/{rank}" for rank in range(len(self._hosts))])
+        texts = self._store.multi_get([f"pulse/{rank}" for rank in range(self._size)])
         self._heard = [old if old[0] == text else (text, now) for old, text in zip(self._heard, texts, strict=True)]
         silence = [now - when for _, when in self._heard]
         if failure := find_stall([json.loads(text) for text in texts], silence, self._hosts, self.timeout):
@@ -214,8 +219,8 @@ class Watchdog:
         return not json.loads(text).get("done")
 
     def _watch_rank_zero(self) -> None:
-        while not self._stopping.wait(self._interval):
-            if time.monotonic() - self._last_contact > self.timeout + 2 * self._interval:
+        while not self._stopping.wait(self.interval):
+            if time.monotonic() - self._last_contact > self.timeout + 2 * self.interval:
                 message = f"rank 0 on {self._hosts[0]} gave no sign of life for {self.timeout:g} s."
                 self.on_failure(Failure(message, kind=Kind.HANG, hosts=self._hosts[:1], step=self.step, speaker=1))
 
@@ -227,10 +232,16 @@ class Watchdog:
         os._exit(failure.exit_code)
 
 
+def _is_in_collective(frame: FrameType) -> bool:
+    """A rank that waits for a thread of its own may be waiting for a collective there."""
+    threads = sys._current_frames().values() if frame.f_code.co_filename.endswith(_WAITING_FOR_A_THREAD) else [frame]
+    return any(part in each.f_code.co_filename for each in threads for part in _COLLECTIVE_CODE)
+
+
 def _scripts_call(frame: FrameType) -> str | None:
     """The innermost line that is neither seatrial's nor torch's."""
     lines = (each for each in reversed(traceback.extract_stack(frame)) if not each.filename.startswith(_LIBRARIES))
-    line = next((each for each in lines if not each.filename.endswith("contextlib.py")), None)
+    line = next((each for each in lines if not each.filename.endswith(("contextlib.py", *_WAITING_FOR_A_THREAD))), None)
     return f"`{line.line}` ({Path(line.filename).name}:{line.lineno})" if line else None
 
 

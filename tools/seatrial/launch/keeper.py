@@ -23,6 +23,7 @@ from seatrial.base.console import tell
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.status import print_failure
 from seatrial.cluster import cpus, network
+from seatrial.cluster.open_files import allow_files_for
 from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, master_port
 from seatrial.cluster.schedulers import without_presets
 from seatrial.cluster.variables import Ranks, job_context
@@ -38,6 +39,7 @@ _PR_SET_PDEATHSIG = 1
 def main(words: list[str]) -> int:
     env = without_presets(os.environ)
     ranks = detect_ranks(env)
+    allow_files_for(ranks.size)  # For a script that makes its own group too.
     if words[0].startswith("--cpu-bind="):
         _bind(words.pop(0).partition("=")[2], ranks)
     command = words[1:] if words[0] == "--" else words

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import hmac
 import os
-import resource
 import select
 import selectors
 import socket
@@ -19,6 +18,7 @@ import msgspec
 
 from seatrial import protocol
 from seatrial.cluster import network
+from seatrial.cluster.open_files import allow_files_for
 from seatrial.cluster.ranks import LOOPBACK
 
 Incoming = TypeVar("Incoming")
@@ -84,7 +84,7 @@ class Listener(Generic[Incoming]):
     """The launcher's end of many links. It admits one whose first message is a `Hello` with the token."""
 
     def __init__(self, incoming: Any, expected: int, *, is_local: bool, port: int = 0, token: str = "") -> None:
-        allow_open_files(2 * expected + 256)
+        allow_files_for(expected)
         self._server = socket.create_server((LOOPBACK if is_local else "", port), backlog=4096)
         self._server.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
         self._server.setblocking(False)
@@ -151,9 +151,3 @@ def own_addresses(hostname: str, other: str) -> list[str]:
     theirs = network.resolve(other)
     address = network.source_address(theirs) if theirs and not network.is_loopback(theirs) else None
     return [*([address] if address else []), hostname]
-
-
-def allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -21,6 +21,7 @@ from seatrial.base.secrets import keep_in_clear
 from seatrial.base.signals import catch_unless_ignored
 from seatrial.cluster import network
 from seatrial.cluster.hostlist import MAX_HOSTS
+from seatrial.cluster.open_files import allow_files_for
 from seatrial.launch import container
 from seatrial.launch.attempt import Attempt
 from seatrial.launch.command import Line, host_line, rank_line
@@ -63,6 +64,7 @@ class Session:
         self.options = options
         self.system = system or detect_system(options)
         self.placement = place(self.system, options)
+        allow_files_for(self.placement.world_size)  # torchrun inherits it, and holds the store of all nodes' ranks.
         self._container_name = container.name_for(self.system.container, self.system.scheduler.job_id)
         if self._container_name:
             self.system = container.named(self.system, self._container_name)

@@ -16,7 +16,7 @@ from seatrial.distributed.fsdp import Units, local_part, wrap_model_for_fsdp
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.meshes import dense_mesh, expert_mesh
 from seatrial.distributed.recompute import recompute
-from seatrial.distributed.runtime import gather, watchdog, world
+from seatrial.distributed.runtime import first_found, reduced, watchdog, world
 from seatrial.models.families import family_of
 from seatrial.models.family import Model
 from seatrial.models.float8 import Float8, multiply_in_float8
@@ -83,13 +83,8 @@ def why_not_compiled() -> str | None:
         with watchdog().busy():
             torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=world().device))
     except Exception as error:  # The compiler raises many kinds.
-        cause = " ".join(str(error).split())[:200]
-    failures = (
-        f"torch.compile fails for {world().name(rank)}: {each}"
-        for rank, each in enumerate(gather(cause))
-        if each is not None
-    )
-    return next(failures, None)
+        cause = f"torch.compile fails for {world().name(world().rank)}: {' '.join(str(error).split())[:200]}"
+    return reduced(first_found, cause)
 
 
 def fsdp_units(model: Model, layout: Layout) -> Units:

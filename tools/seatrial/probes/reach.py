@@ -7,7 +7,7 @@ import contextlib
 import os
 
 from seatrial.acceptance.checks.reach import Reach
-from seatrial.launch.link import allow_open_files
+from seatrial.cluster.open_files import allow_files_for
 from seatrial.probes.bench import Bench
 
 _LARGE = os.urandom(18_000)  # Two jumbo frames.
@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.1
 
 
 def measure(bench: Bench, request: Reach) -> dict[str, bool]:
-    allow_open_files(2 * len(request.contacts) + 256)
+    allow_files_for(len(request.contacts))
     return asyncio.run(_sweep(request, bench.world.host))
 
 

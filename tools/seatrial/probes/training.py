@@ -13,7 +13,7 @@ from seatrial.acceptance.checks.training import Train, Trained
 from seatrial.distributed.device import has_native_bf16, memory_for_rank
 from seatrial.distributed.layout import Layout
 from seatrial.distributed.reductions import clip_grad_norm_
-from seatrial.distributed.runtime import from_rank_zero, gather, watchdog
+from seatrial.distributed.runtime import from_rank_zero, reduced, watchdog
 from seatrial.models.build import initialise, sharded_model, why_not_compiled
 from seatrial.probes.bench import Bench, seeded
 from seatrial.spec.preset import Shape
@@ -25,9 +25,8 @@ _GIB = 1 << 30
 
 def measure(bench: Bench, request: Train) -> Trained:
     world = bench.world
-    bf16, room = map(
-        min, zip(*gather((has_native_bf16(world.device), memory_for_rank(world.device, world.local_size))), strict=True)
-    )
+    bf16 = reduced(all, has_native_bf16(world.device))
+    room = reduced(min, memory_for_rank(world.device, world.local_size))
     shape, batch, context = _sized_for(bench.on_cpu, room)
     uncompiled = None if bench.on_cpu else why_not_compiled()  # As the FSDP case does for the published models.
     compiled = not bench.on_cpu and not uncompiled

@@ -11,7 +11,7 @@ import torch
 
 from seatrial.base.console import progress
 from seatrial.base.errors import UsageError
-from seatrial.distributed.runtime import gather, watchdog, world
+from seatrial.distributed.runtime import reduced, watchdog, world
 from seatrial.training.history import History
 from seatrial.training.randomness import random_state, set_random_state
 from seatrial.training.reading import watched_reading
@@ -62,7 +62,7 @@ class Batches(Generic[Batch]):
             own = len(getattr(self.loader, "dataset", self.loader))
         except (TypeError, NotImplementedError):
             own = None
-        return list(dict.fromkeys(gather(own)))
+        return list(reduced(dict.fromkeys, own))
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "samples": self._taken * self._samples_a_step(), "began": self._epoch_began}

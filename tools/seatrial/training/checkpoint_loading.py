@@ -17,7 +17,7 @@ from seatrial.base.console import some
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.identity import another_run
 from seatrial.distributed.device import CPU
-from seatrial.distributed.runtime import gather, world
+from seatrial.distributed.runtime import first_found, reduced, world
 from seatrial.training import extras
 from seatrial.training.checkpoint_files import read_state
 from seatrial.training.checkpoint_pool import Pool
@@ -78,12 +78,12 @@ class Saved:
     def _require_fit(self, state: State, weights: Weights) -> None:
         """torch would leave out in silence what the run has no place for."""
         unused = {(part, name) for part in state for name in weights.unused(part, self._names[part], state[part])}
-        reports = gather((unused, list(itertools.islice(self._misfits(state, weights), 3))))
         # The ranks of a pipeline each have a place for other entries.
-        homeless = set.intersection(*(names for names, _ in reports))
+        homeless = reduced(lambda of_each_rank: set.intersection(*of_each_rank), unused)
+        misfits = reduced(first_found, list(itertools.islice(self._misfits(state, weights), 3)))
         names = map(".".join, sorted(homeless, key=lambda entry: (entry[0] not in weights.models, entry)))
         found = [f"{some(names, 3)}, which this run lacks"] if homeless else []
-        if found := found + next((misfits for _, misfits in reports if misfits), []):
+        if found := found + (misfits or []):
             raise another_run(f"the checkpoint {self._path}", found)
 
     def _misfits(self, state: State, weights: Weights) -> Iterator[str]:

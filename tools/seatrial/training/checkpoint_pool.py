@@ -13,7 +13,7 @@ from typing import Any
 
 from seatrial.base.console import some
 from seatrial.base.files import write_failure
-from seatrial.distributed.runtime import from_rank, gather, watchdog, world
+from seatrial.distributed.runtime import from_rank, gather, reduced, watchdog, world
 from seatrial.distributed.transfer import Span, fetch
 from seatrial.training import checkpoint_files as files
 from seatrial.training.checkpoint_reading import METADATA_FILE, parse_metadata
@@ -62,13 +62,9 @@ class Pool:
 
 def pool(path: Path, scratch: Path) -> Pool | str:
     """A collective: who has which file of the checkpoint at `path`, or why the hosts have no whole one between them."""
-    states = gather(_state_here(path) if world().local_rank == 0 else None)
-    # A host that sat out a start may have an earlier save of this step.
-    versions = collections.Counter(repr(state) for state in states if state)
-    if not versions:
+    state = reduced(_usual_state, _state_here(path) if world().local_rank == 0 else None)
+    if state is None:
         return f"no host has a sound {files.STATE_FILE} with checksums"
-    usual = versions.most_common(1)[0][0]
-    state = next(state for state in states if state and repr(state) == usual)
     holders = collections.defaultdict(list)
     for rank, names in enumerate(gather(_sound_share(path, state["checksums"]))):
         for name in names:
@@ -84,6 +80,13 @@ def pool(path: Path, scratch: Path) -> Pool | str:
     if unknown := sorted({record.relative_path for record in metadata.storage_data.values()} - holders.keys()):
         return f"it has no checksum for {some(unknown)}"
     return Pool(path, state, metadata, dict(holders), scratch)
+
+
+def _usual_state(states: list[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """A host that sat out a start may have an earlier save of this step."""
+    by_text = {repr(state): state for state in states if state}
+    versions = collections.Counter(repr(state) for state in states if state)
+    return by_text[versions.most_common(1)[0][0]] if versions else None
 
 
 def _state_here(path: Path) -> dict[str, Any] | None:

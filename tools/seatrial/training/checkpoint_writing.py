@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from seatrial.base.console import some
 from seatrial.base.errors import Failure, describe_os_error
 from seatrial.base.files import write_atomically, write_failure
-from seatrial.distributed.runtime import world
+from seatrial.distributed.runtime import barrier, dealt, world
 from seatrial.protocol import Kind
 from seatrial.training import checkpoint_files as files
 from seatrial.training.checkpoint_reading import METADATA_FILE
@@ -28,6 +27,13 @@ class _Writer(dcp.FileSystemWriter):
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
+def _outcomes(reports: list[tuple[Any, bool]]) -> list[tuple[dict[int, OSError], dict[str, int]]]:
+    errors = {rank: own for rank, (own, _) in enumerate(reports) if isinstance(own, OSError)}
+    checksums = {name: value for own, _ in reports if isinstance(own, dict) for name, value in own.items()}
+    whole, brief = (errors, checksums), (errors, dict[str, int]())
+    return [whole if tends_folder else brief for _, tends_folder in reports]
+
+
 @dataclass(frozen=True)
 class Publisher:
     folder: Path
@@ -37,6 +43,11 @@ class Publisher:
     """One rank for each copy of the folder does."""
     is_shared: bool
     warn: Callable[[str], None]
+
+    @property
+    def topic(self) -> str:
+        """For the tree, in which a save overlaps training and any other save."""
+        return f"checkpoint {self.group.group_name}"
 
     def publish(self, state: dict[str, Any], about: dict[str, Any]) -> None:
         """A collective. A failure leaves no draft behind, and the earlier checkpoints as they were."""
@@ -49,12 +60,12 @@ class Publisher:
                 dcp.save(state, storage_writer=_Writer(draft, per_thread_copy_ahead=0), process_group=self.group)
             except dcp.CheckpointException as error:
                 raise self._failure({rank: cause for rank, (cause, _) in error.failures.items()}, draft) from None
-            parts = self._together(lambda: files.own_checksums(draft, world().rank), draft)
-            text = files.state_text(about, {name: value for part in parts for name, value in part.items()})
+            checksums = self._together(lambda: files.own_checksums(draft, world().rank), draft)
+            text = files.state_text(about, checksums)
             self._together(lambda: self._replace(draft, final, text), draft)
         except Failure:
             self._remove([draft])
-            dist.barrier(self.group)  # The room is free again before anyone writes the verdict.
+            barrier(self.topic)  # The room is free again before anyone writes the verdict.
             raise
         # Only now that its successor is whole does an older checkpoint go. Broken ones keep no place.
         listed = files.steps_in(self.folder) if self.tends_folder else {}
@@ -62,17 +73,17 @@ class Publisher:
         sound = [path for path in older if not self.is_shared or (path / METADATA_FILE).exists()]
         self._remove(sound[: max(0, len(sound) - self.keep + 1)])
 
-    def _together(self, action: Callable[[], Any], draft: Path) -> list[Any]:
-        """Every rank's result. If it fails on one, it fails on all."""
+    def _together(self, action: Callable[[], dict[str, int] | None], draft: Path) -> dict[str, int]:
+        """If it fails on one rank, it fails on all. Those that tend a folder get all the checksums that it returns."""
+        own: Any
         try:
             own = action()
         except (OSError, Failure) as error:
             own = error.__context__ if isinstance(error, Failure) else error
-        results: list[Any] = [None] * world().size
-        dist.all_gather_object(results, own, self.group)
-        if errors := {rank: each for rank, each in enumerate(results) if isinstance(each, OSError)}:
+        errors, checksums = dealt(_outcomes, (own, self.tends_folder), self.topic)
+        if errors:
             raise self._failure(errors, draft)
-        return results
+        return checksums
 
     def _replace(self, draft: Path, final: Path, state_text: str) -> None:
         if not self.tends_folder:

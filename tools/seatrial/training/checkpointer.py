@@ -174,8 +174,7 @@ class Checkpointer:
 
     def _candidates(self, folder: Path) -> list[Path]:
         """Newest first, of all hosts."""
-        listings = runtime.gather(files.steps_in(folder) if self.tends_folder else {})
-        steps = {step: path for listing in reversed(listings) for step, path in listing.items()}
+        steps = runtime.reduced(runtime.united, files.steps_in(folder) if self.tends_folder else {})
         return [steps[step] for step in sorted(steps, reverse=True)]
 
     def _defect(self, path: Path) -> str | None:
@@ -184,7 +183,7 @@ class Checkpointer:
             return None
         self._pools.pop(path, None)
         with runtime.watchdog().busy():
-            defect = next(filter(None, runtime.gather(files.defect(path, self._world.rank, self._world.size))), None)
+            defect = runtime.reduced(runtime.first_found, files.defect(path, self._world.rank, self._world.size))
             if defect and not self.shared:
                 if isinstance(pooled := pool(path, self.folder), str):
                     return pooled
@@ -224,7 +223,7 @@ class Checkpointer:
         return state
 
     def _publish(self, state: State, packed: bytes | None, about: dict[str, Any]) -> None:
-        unlike = find_unlike(state, self._group)
+        unlike = find_unlike(state, self._publisher.topic)
         set_apart(state, unlike, self._world.rank)
         if packed:
             state[EXTRAS] = {str(self._world.rank): torch.frombuffer(bytearray(packed), dtype=torch.uint8)}

@@ -9,24 +9,26 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from seatrial.base.errors import UsageError
 from seatrial.distributed import device as devices
-from seatrial.distributed.runtime import cpu_group, get_rank, is_set_up, world
-from seatrial.results import metrics as metrics_file
+from seatrial.distributed.runtime import get_rank, is_set_up, reduced, world
 from seatrial.results.metrics import Row
+from seatrial.training import rows
+from seatrial.training.backlog import Backlog
 from seatrial.training.metrics_writer import MetricsWriter
 from seatrial.training.peak import peak_flops
-from seatrial.training.vitals import NAMES as VITALS
 from seatrial.training.vitals import Vitals
 
+T = TypeVar("T")
+R = TypeVar("R")
 _PHASES = ("data", "checkpoint", "evaluation")
 _WORK = ("samples", "tokens", "flops")
 _SUMMARISED = ("samples_per_second", "tokens_per_second", "mfu", "step_seconds")
@@ -41,12 +43,30 @@ class _Given:
     metrics: dict[str, Any] = field(default_factory=dict)
     labels: Row = field(default_factory=dict)
 
-    def take(self, names: Container[str]) -> tuple[dict[str, float], Row]:
-        """Only now are they read from the device."""
-        metrics = {name: self.metrics.pop(name) for name in list(self.metrics) if name in names}
-        labels = {name: self.labels.pop(name) for name in list(self.labels) if name in names}
-        values = {name: float(torch.as_tensor(value, dtype=torch.float64).mean()) for name, value in metrics.items()}
-        return values, {name: value.tolist() if torch.is_tensor(value) else value for name, value in labels.items()}
+    def take(self, names: Container[str], backlog: Backlog) -> "_Taken":
+        """Only now do they leave the device."""
+        taken = _Taken()
+        for name in [name for name in self.metrics if name in names]:
+            mean = torch.as_tensor(self.metrics.pop(name), dtype=torch.float64).mean()
+            taken.metrics[name] = backlog.to_host(mean)
+        for name in [name for name in self.labels if name in names]:
+            label = self.labels.pop(name)
+            taken.labels[name] = backlog.to_host(label) if torch.is_tensor(label) else label
+        return taken
+
+
+@dataclass
+class _Taken:
+    """On their way to the host. Only an action of the backlog may read them."""
+
+    metrics: dict[str, torch.Tensor] = field(default_factory=dict)
+    labels: Row = field(default_factory=dict)
+
+    def read_metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.metrics.items()}
+
+    def read_labels(self) -> Row:
+        return {name: value.tolist() if torch.is_tensor(value) else value for name, value in self.labels.items()}
 
 
 class History:
@@ -67,6 +87,8 @@ class History:
         self._file = MetricsWriter(self.path)
         self._is_rewound = False
         self._device = world().device if is_set_up() else devices.CPU
+        self.backlog = Backlog(self._device)
+        """The rows that wait for the device."""
         self._recent: collections.deque[Row] = collections.deque(maxlen=1000)
         self._stated_peak = peak_tflops
         self._peak: tuple[float, str] | None = None
@@ -76,7 +98,8 @@ class History:
         self._logged_step: int | None = None
         self._given, self._given_before = _Given(None), _Given(None)
         self._written_names: set[str] = set()
-        self._row: Row = {}
+        self.row: Row = {}
+        """The latest that is complete."""
         self._start_interval()
 
     @property
@@ -95,7 +118,8 @@ class History:
         self.restart_clock(step)
 
     def rewind(self, step: int) -> None:
-        self._is_rewound, self._row = True, self._file.rewind(step) if self._writes else {}
+        self.backlog.settle()
+        self._is_rewound, self.row = True, self._file.rewind(step) if self._writes else {}
         self._given, self._given_before = _Given(None), _Given(None)
 
     def restart_clock(self, step: int) -> None:
@@ -119,6 +143,8 @@ class History:
         """Book time as "data", "checkpoint" or "evaluation". The rest is compute."""
         if phase not in _PHASES:
             raise ValueError(f"phase must be one of {_PHASES}, got {phase!r}")
+        if phase != "data":  # These wait for the device, whose earlier work is none of theirs.
+            devices.synchronize(self._device)
         began = time.perf_counter()
         try:
             yield
@@ -140,10 +166,12 @@ class History:
         """
         if step is None:
             step = (self._given.step if self._given.step is not None else self._last_step or 0) + 1
-        return self.record(metrics, step, labels, force=force)
+        is_logged = self.record(metrics, step, labels, force=force)
+        self.backlog.settle()
+        return self.row if is_logged else None
 
-    def record(self, metrics: Mapping[str, Any], step: int, labels: Mapping[str, Any], *, force: bool) -> Row | None:
-        """`update`, for labels of any name."""
+    def record(self, metrics: Mapping[str, Any], step: int, labels: Mapping[str, Any], *, force: bool) -> bool:
+        """Whether the step is logged. Unlike `update`, it leaves the row in the backlog."""
         numbers = {name: _as_number(name, value) for name, value in metrics.items()}
         if self._given.step != step:
             self._begin_step(step)
@@ -156,14 +184,21 @@ class History:
         else:
             is_occasional = before.step != step - 1 or not given.names <= before.names
         if step % self.log_every and not force and step != self._logged_step and not is_occasional:
-            return None
-        return self._log()
+            return False
+        self._log()
+        return True
+
+    def when_logged(self, action: Callable[[Row], None]) -> None:
+        """If the step that was last recorded is logged: call `action` with its row, once that is complete."""
+        if self._logged_step is not None and self._logged_step == self._given.step:
+            self.backlog.follow(lambda: action(self.row))
 
     def flush(self) -> None:
         """A collective, when the steps are over: the last one is logged too."""
         self._log_what_has_ended()
         if self._given.metrics or self._given.labels:
             self._log()
+        self.backlog.settle()
 
     def finalize(self, outdir: str | Path | None = None, run_name: str | None = None) -> dict[str, Any]:
         """Plot the logged steps in the terminal and in `outdir/report.html`, and return their summary.
@@ -178,14 +213,14 @@ class History:
 
     def summary(self) -> dict[str, Any]:
         """Medians of the latest rows, without the first, which pays for warming up."""
-        rows = list(self._recent)[1:] or list(self._recent)
-        if not rows:
+        recent = list(self._recent)[1:] or list(self._recent)
+        if not recent:
             return {}
-        names = [name for name in _SUMMARISED if all(name in row for row in rows)]
-        summary: dict[str, Any] = {name: statistics.median(row[name] for row in rows) for name in names}
+        names = [name for name in _SUMMARISED if all(name in row for row in recent)]
+        summary: dict[str, Any] = {name: statistics.median(row[name] for row in recent) for name in names}
         basis = {"mfu_basis": self._peak[1]} if self._peak and "mfu" in summary else {}
         work = {"flops_per_token": self._flops_per_token} if self._flops_per_token else {}
-        return summary | basis | work | {"peak_memory_bytes": rows[-1]["peak_memory_bytes"]}
+        return summary | basis | work | {"peak_memory_bytes": recent[-1]["peak_memory_bytes"]}
 
     @property
     def _writes(self) -> bool:
@@ -199,23 +234,31 @@ class History:
         self._given_before, self._given = self._given, _Given(step)
         self._updates += 1
 
-    def _log(self) -> Row:
+    def _log(self) -> None:
         step = self._logged_step = self._given.step
         assert step is not None
         self._written_names |= self._given.names
-        make_row = self._add_to_row if step == self._last_step else self._begin_row
-        added = make_row(step, *self._given.take(self._given.names))
-        self._publish(self._row, added)
-        return self._row
+        taken = self._given.take(self._given.names, self.backlog)
+        if step == self._last_step:
+            self._add_to_row(step, taken)
+        else:
+            self._begin_row(step, taken)
 
     def _log_what_has_ended(self) -> None:
         """A name that came with the first steps may end before any is logged. Its last value gets a row."""
         before = self._given_before
-        if ended := before.names - self._given.names - self._written_names:
-            self._written_names |= ended
-            values, labels = before.take(ended)
-            row = {"step": before.step, **labels, **_spread_across_ranks(values), "time": time.time()}
+        ended = before.names - self._given.names - self._written_names
+        if before.step is None or not ended:
+            return
+        self._written_names |= ended
+        taken, across_ranks, now = before.take(ended, self.backlog), _reducer(), time.time()
+
+        def write() -> None:
+            spread = across_ranks(rows.spread, taken.read_metrics()) if taken.metrics else {}
+            row = {"step": before.step, **taken.read_labels(), **spread, "time": now}
             self._publish(row, row)
+
+        self.backlog.add(before.step, write)
 
     def _publish(self, row: Row, added: Row) -> None:
         if self._writes:
@@ -223,51 +266,49 @@ class History:
             for listener in self.listeners:
                 listener(added)
 
-    def _begin_row(self, step: int, values: dict[str, float], labels: Row) -> Row:
-        devices.synchronize(self._device)
-        seconds = time.perf_counter() - self._began - self._totals["evaluation"]
-        own = [*values.values(), seconds, self._peak_memory(), *self._totals.values()]
+    def _begin_row(self, step: int, taken: _Taken) -> None:
+        began, ended, totals, memory = self._began, devices.Mark(self._device), self._totals, self._peak_memory()
         vitals = self.vitals.read() if self.vitals else []
         steps = step - self._last_step if self._last_step is not None and step > self._last_step else self._updates
+        peak, across_ranks, now = self._peak[0] if self._peak else None, _reducer(), time.time()
         self._last_step = step
         self._start_interval()
 
-        columns, of_vitals = _across_ranks(own + vitals).T.split([len(own), len(vitals)])
-        if self.vitals:
-            self.vitals.by_rank = dict(zip(VITALS, of_vitals.tolist(), strict=True))
-        timings = dict(zip(("seconds", "memory", *self._totals), columns[len(values) :], strict=True))
-        self._row = row = {"step": step, **labels} | _spread(values, columns) | self._speed(timings, steps)
-        self._recent.append({name: row[name] for name in (*_SUMMARISED, "peak_memory_bytes") if name in row})
-        return row
+        def work_out(reports: list[tuple[dict[str, float], rows.Interval, list[float]]]) -> tuple[Row, float]:
+            values, intervals, of_vitals = map(list, zip(*reports, strict=True))
+            if self.vitals:
+                self.vitals.note_all_ranks(of_vitals)
+            tokens, flops = sum(each.tokens for each in intervals), sum(each.flops for each in intervals)
+            return rows.spread(values) | rows.speed(intervals, steps, peak), flops / tokens if tokens else 0
 
-    def _add_to_row(self, step: int, values: dict[str, float], labels: Row) -> Row:
-        """The row keeps its speeds, and the clock runs on. Returns what is new in it."""
-        added = {"step": step, **labels, **_spread_across_ranks(values), "time": self._row.get("time", time.time())}
-        self._row = self._row | added
-        return added
+        def write() -> None:
+            seconds = ended.seconds_since(began) - totals["evaluation"]
+            samples, tokens, flops = (totals[name] for name in _WORK)
+            own = rows.Interval(seconds, totals["data"], totals["checkpoint"], samples, tokens, flops, memory)
+            figures, flops_per_token = across_ranks(work_out, (taken.read_metrics(), own, vitals))
+            self._flops_per_token = flops_per_token or self._flops_per_token
+            self.row = row = {"step": step, **taken.read_labels(), **figures, "time": now}
+            self._recent.append({name: row[name] for name in (*_SUMMARISED, "peak_memory_bytes") if name in row})
+            self._publish(row, row)
+
+        self.backlog.add(step, write)
+
+    def _add_to_row(self, step: int, taken: _Taken) -> None:
+        """The row keeps its speeds, and the clock runs on."""
+        across_ranks = _reducer()
+
+        def write() -> None:
+            spread = across_ranks(rows.spread, taken.read_metrics()) if taken.metrics else {}
+            added = {"step": step, **taken.read_labels(), **spread, "time": self.row.get("time", time.time())}
+            self.row = self.row | added
+            self._publish(self.row, added)
+
+        self.backlog.add(step, write)
 
     def _start_interval(self) -> None:
         self._totals = dict.fromkeys((*_PHASES, *_WORK), 0.0)
         self._updates = 0
-        self._began = time.perf_counter()
-
-    def _speed(self, ranks: dict[str, torch.Tensor], steps: int) -> Row:
-        seconds = ranks["seconds"].max().item()
-        data, checkpoint = (ranks[phase].mean().item() for phase in ("data", "checkpoint"))
-        row: Row = {f"{name}_per_second": ranks[name].sum().item() / seconds for name in _WORK[:2] if ranks[name].any()}
-        if ranks["tokens"].any():
-            self._flops_per_token = (ranks["flops"].sum() / ranks["tokens"].sum()).item()
-        if self._peak and ranks["flops"].any():
-            row["mfu"] = ranks["flops"].mean().item() / seconds / self._peak[0]
-        return row | {
-            "step_seconds": seconds / steps,
-            "data_seconds": data / steps,
-            "compute_seconds": (seconds - data - checkpoint) / steps,
-            "checkpoint_seconds": checkpoint / steps,
-            **metrics_file.by_rank(*((ranks[name] / steps).round(decimals=6).tolist() for name in ("seconds", "data"))),
-            "peak_memory_bytes": int(ranks["memory"].max()),
-            "time": time.time(),
-        }
+        self._began = devices.Mark(self._device)
 
     def _peak_memory(self) -> int:
         if self._device != devices.CPU:
@@ -292,25 +333,16 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def _spread(names: Iterable[str], columns: torch.Tensor) -> Row:
-    row: Row = {}
-    for name, column in zip(names, columns, strict=False):
-        row |= {name: column.mean().item(), f"{name}_min": column.min().item(), f"{name}_max": column.max().item()}
-    return row
-
-
-def _spread_across_ranks(values: dict[str, float]) -> Row:
-    return _spread(values, _across_ranks(list(values.values())).T) if values else {}
-
-
-def _across_ranks(values: list[float]) -> torch.Tensor:
-    own = torch.tensor(values, dtype=torch.float64, device=devices.CPU)
+def _reducer() -> Callable[[Callable[[list[T]], R], T], R]:
+    """`reduced`, for the ranks that there are now. A script may have a group of its own, or have ended it."""
     if not dist.is_initialized():
-        return own[None]
-    if (
-        cpu_group() is None and "cpu" not in dist.get_backend_config()
-    ):  # A group that the user made, for the accelerator alone.
-        own = own.to(torch.accelerator.current_accelerator())
-    rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(rows, own, cpu_group())
-    return torch.stack(rows).cpu()
+        return lambda function, value: function([value])
+    if is_set_up():
+        return lambda function, value: reduced(function, value, "metrics")
+    return _in_the_scripts_group
+
+
+def _in_the_scripts_group(function: Callable[[list[T]], R], value: T) -> R:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return function(values)

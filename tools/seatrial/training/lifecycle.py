@@ -8,7 +8,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -35,7 +35,7 @@ from seatrial.training.history import History
 from seatrial.training.observers import Observers, require_observer_packages
 from seatrial.training.options import RunOptions
 from seatrial.training.profiler import profile
-from seatrial.training.provenance import Provenance
+from seatrial.training.provenance import Provenance, first_failures
 from seatrial.training.records import Records
 from seatrial.training.run_folder import RunFolder
 from seatrial.training.shelter import sheltered_workers
@@ -158,7 +158,7 @@ class Lifecycle:
 
     def is_passing(self) -> bool:
         """A collective: whether no check has failed so far, on any rank."""
-        return FAIL not in runtime.gather(self.result.verdict)
+        return runtime.reduced(all, self.result.verdict != FAIL)
 
     def identify(self, **facts: Any) -> None:
         """State what makes this run this one, such as its data. A checkpoint with other facts is refused."""
@@ -231,10 +231,10 @@ class Lifecycle:
             if self.history.write_error:
                 self.check(Check("metrics", WARN, f"rows are missing: {self.history.write_error}"))
             own = (self._profiler.summary, [check for check in self.result.checks if check.status == FAIL])
-            self._add_reports(runtime.gather(own) if together else [own])
+            self._add_reports(*runtime.reduced(_first_reports, own) if together else _first_reports([own]))
             if together:
                 of_host = self.result.summary["environment"] if self.world.local_rank == 0 else None
-                self.result.summary["environment"] = merged(filter(None, runtime.gather(of_host)))
+                self.result.summary["environment"] = runtime.reduced(lambda each: merged(filter(None, each)), of_host)
             self.result.summary |= self.history.summary()
             self._say_speed()
             if self._rank == 0:
@@ -256,15 +256,12 @@ class Lifecycle:
         if verdict == FAIL:
             sys.exit(1)
 
-    def _add_reports(self, reports: list[tuple[str | None, list[Check]]]) -> None:
-        """Each rank reports its profile's summary and its failed checks."""
+    def _add_reports(self, summary: str | None, failed: Iterable[tuple[int, Check]]) -> None:
         known = {check.name for check in self.result.checks if check.status == FAIL}
-        for rank, (_, failed) in enumerate(reports):
-            for check in (check for check in failed if check.name not in known):
-                known.add(check.name)
+        for rank, check in failed:
+            if check.name not in known:
                 self.check(replace(check, detail=f"{self.world.name(rank)}: {check.detail}"))
         if self._options.profile:
-            summary = next((summary for summary, _ in reports if summary), None)
             detail = summary.splitlines()[0] if summary else "the run never reached the steps that --profile names"
             self.check(Check("profile", PASS if summary else WARN, detail))
 
@@ -275,6 +272,12 @@ class Lifecycle:
             rates = ", ".join(f"{value:,.0f} {name.removesuffix('_per_second')}/s" for name, value in speeds.items())
             mfu = f", MFU {summary['mfu']:.1%} of the {summary['mfu_basis']}" if "mfu" in summary else ""
             self.say(f"Speed: {rates}{mfu}")
+
+
+def _first_reports(reports: list[tuple[str | None, list[Check]]]) -> tuple[str | None, list[tuple[int, Check]]]:
+    """Each rank reports its profile's summary and its failed checks."""
+    summaries, failed = zip(*reports, strict=True)
+    return runtime.first_found(summaries), first_failures(failed)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 """`seatrial.start_run`: the steps of a training loop, with saving, stopping and resuming between them."""
 
 import contextlib
+import functools
 import signal
 import sys
 import time
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seatrial.base.errors import Failure, UsageError
-from seatrial.distributed.runtime import barrier, gather
+from seatrial.distributed.runtime import barrier, reduced
 from seatrial.protocol import Kind
 from seatrial.results.metrics import Row
 from seatrial.results.result import FAIL, PASS, WARN, Check
@@ -55,7 +56,6 @@ class Run(Lifecycle):
         self._store_seconds = 0.0
         self._in_step = self._save_wanted = self._has_loss = False
         self._logged_step: int | None = None
-        self._unread = Unread()
         self._is_left_by_break = self._saves_at_end = False
         self._updated_step: int | None = None
         """The latest in which an optimizer has stepped."""
@@ -68,6 +68,10 @@ class Run(Lifecycle):
     def last_checkpoint(self) -> Path | None:
         """The tracked state's, last saved or loaded."""
         return self._tracked.last if self._tracked else None
+
+    @functools.cached_property
+    def _unread(self) -> Unread:
+        return Unread(self.history.backlog)
 
     def track(self, **things: Any) -> None:
         """Save these with every checkpoint, and load them on a resume. What cannot be saved is refused now."""
@@ -144,6 +148,7 @@ class Run(Lifecycle):
             finally:  # From here, a `break` looks like an exception. So its save waits until the script goes on.
                 self._in_step = False
             self._is_left_by_break = False
+            self.history.backlog.settle(before=self.step)
             saving = self._save_wanted or bool(save_every and self.step % save_every == 0)
             stopping = self.stop_requested(may_wait=saving or self.step == self._logged_step)
             if stopping or saving:
@@ -154,9 +159,10 @@ class Run(Lifecycle):
         self._end_loop()
 
     def log(self, labels: Mapping[str, Any] | None = None, /, *, force: bool = False, **metrics: Any) -> Row | None:
-        """Record this step's `metrics` over the ranks, and `labels` as they are. Returns the row on logged steps.
+        """Record this step's `metrics` over the ranks, and `labels` as they are. Returns a row if one is complete now.
 
-        A `loss` that is not finite ends the run, at the next logged step and before the next save.
+        On an accelerator, that is the last step's unless this one is forced: the device has work while it is read.
+        A `loss` that is not finite ends the run with its row, and before the next save.
         """
         if self._first_step is None:
             raise UsageError("run.log comes inside or after run.steps, which tells it the step")
@@ -166,11 +172,12 @@ class Run(Lifecycle):
             self._unread.add(LOSS, self.step, metrics["loss"])
             self._has_loss = True
         forced = force or self.step == self._final_step or not self._in_step
-        row = self.history.record(metrics, self.step, labels or {}, force=forced)
-        if row:
+        earlier_row = self.history.row
+        if self.history.record(metrics, self.step, labels or {}, force=forced):
             self._logged_step = self.step
-            self._unread.check(self.entangled_ranks)
-        return row
+            self._unread.check(self.step, self.entangled_ranks)
+        self.history.backlog.settle(before=None if forced else self.step)
+        return None if self.history.row is earlier_row else self.history.row
 
     def expect_finite(self, what: str, value: torch.Tensor) -> None:
         """End the run if `value` is not, as for a logged loss: it is read at the next logged step or save."""
@@ -228,6 +235,11 @@ class Run(Lifecycle):
         message = f"stopped by {signal.Signals(number).name} after step {self.step}. {outlook}"
         return Failure(message, kind=Kind.INTERRUPTED, exit_code=128 + number, step=self.step)
 
+    def _require_finite(self) -> None:
+        """Now, and not a step late."""
+        self._unread.check(self.step, self.entangled_ranks)
+        self.history.backlog.settle()
+
     def _note_update(self, *_: object) -> None:
         self._updated_step = self.step
 
@@ -236,7 +248,7 @@ class Run(Lifecycle):
         self.history.flush()
         if self._has_unsaved_steps():
             self._save()
-        self._unread.check(self.entangled_ranks)
+        self._require_finite()
         self._wait_for_store()
 
     def _end_broken_loop(self) -> None:
@@ -244,7 +256,7 @@ class Run(Lifecycle):
         if not self._is_left_by_break:
             return
         self._is_left_by_break = False
-        if not any(gather(self.step in (self._updated_step, self.history.latest_step) or self._is_update_unseen())):
+        if not reduced(any, self.step in (self._updated_step, self.history.latest_step) or self._is_update_unseen()):
             self.step -= 1
         self._end_loop()
 
@@ -256,14 +268,14 @@ class Run(Lifecycle):
         return (self._saves_at_end or self._save_wanted) and self._saved_step != self.step
 
     def _save(self) -> None:
-        self._unread.check(self.entangled_ranks)
+        self._require_finite()
         if self._keeper:  # A finite loss can still have given a gradient that was not.
             with torch.no_grad():
                 for each in self._keeper.weights():
                     self._unread.add(
                         "a weight", self.step, each.sum(dtype=torch.promote_types(each.dtype, torch.float32))
                     )
-            self._unread.check(self.entangled_ranks)
+            self._require_finite()
         if self._store is not None:
             self.provenance.note_failures(self.step)
             self._saves += 1
@@ -294,10 +306,11 @@ class Run(Lifecycle):
         elif error is None and self._first_step is not None:
             if dist.is_initialized():
                 self._end_broken_loop()
-                self._unread.check(self.entangled_ranks)
+                self._require_finite()
             elif self._is_left_by_break and self._store is not None and self._has_unsaved_steps():
                 cause = f"step {self.step} is not saved, since the script destroyed its process group after a break"
                 self.check(Check("checkpoint", FAIL, f"{cause}. Destroy it after the run's block."))
+            self.history.backlog.settle()
             self._judge_steps(has_trained=self.step >= self._first_step)
 
     def _judge_steps(self, *, has_trained: bool) -> None:

@@ -4,7 +4,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from seatrial.base.identity import Identity, another_run, differences
 from seatrial.base.secrets import redact_all
-from seatrial.distributed.runtime import gather, world
+from seatrial.distributed.runtime import first_found, reduced, world
 from seatrial.results.result import FAIL, Check, Result
 
 Settings = dict[str, Any]
@@ -31,6 +31,15 @@ class _Part:
     set_up: Settings
     """As the script made it."""
     loaded: Settings | None = None
+
+
+def first_failures(by_rank: Sequence[list[Check]]) -> list[tuple[int, Check]]:
+    """Of each name, with the first rank on which it failed."""
+    firsts: dict[str, tuple[int, Check]] = {}
+    for rank, failed in enumerate(by_rank):
+        for check in failed:
+            firsts.setdefault(check.name, (rank, check))
+    return list(firsts.values())
 
 
 class Provenance:
@@ -76,17 +85,16 @@ class Provenance:
         config = self._saved.get("config", earlier.config if earlier else {})
         self._checks_seen = len(self._result.checks)
         undone = [found for name, part in self._parts.items() for found in self._undone(name, part, config)]
-        if undone := next(filter(None, gather(undone)), []):
-            raise another_run(self.place, undone, "To change a setting in mid-run, set it after run.resume().")
+        if first := reduced(first_found, undone):
+            raise another_run(self.place, first, "To change a setting in mid-run, set it after run.resume().")
 
     def note_failures(self, step: int) -> None:
         """A collective, before each save."""
         fresh, self._checks_seen = self._result.checks[self._checks_seen :], len(self._result.checks)
-        for rank, failed in enumerate(gather([check for check in fresh if check.status == FAIL])):
-            for check in failed:
-                if all(check.name != known.name for known in self._failed):
-                    where = f"{world().name(rank)}: " if rank else ""
-                    self._failed.append(replace(check, detail=f"{where}{check.detail} (failed by step {step})"))
+        for rank, check in reduced(first_failures, [check for check in fresh if check.status == FAIL]):
+            if all(check.name != known.name for known in self._failed):
+                where = f"{world().name(rank)}: " if rank else ""
+                self._failed.append(replace(check, detail=f"{where}{check.detail} (failed by step {step})"))
 
     def record(self) -> dict[str, Any]:
         return {

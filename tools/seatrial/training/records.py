@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from seatrial.base.console import tell
 from seatrial.base.errors import Failure
 from seatrial.base.files import set_aside, write_failure
-from seatrial.distributed.runtime import barrier, from_rank, from_rank_zero, gather, world
+from seatrial.distributed.runtime import barrier, from_rank, from_rank_zero, reduced, world
 from seatrial.distributed.transfer import Span, fetch
 from seatrial.results import folder as folders
 from seatrial.results.result import Result
@@ -29,10 +29,10 @@ class Records:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        ages = gather(self._age() if world().local_rank == 0 else (0, False))
-        self.starts: int = max(ages)[0]
+        own_age = self._age() if world().local_rank == 0 else (0, False)
+        self._holder, newest = reduced(lambda ages: (ages.index(max(ages)), max(ages)), own_age)
+        self.starts: int = newest[0]
         """How many have come as far as training."""
-        self._holder = ages.index(max(ages))
         self._is_spread = self._keeps_notes = False
 
     def read(self, reader: Callable[[Path], T]) -> T:
@@ -55,7 +55,7 @@ class Records:
 
     def leave_notes(self, config: dict[str, Any], *, has_own_shards: bool) -> None:
         """Hosts with shards note whose they are, and later that the run is over. The next job may lack rank 0's."""
-        self._is_spread = any(gather(has_own_shards))
+        self._is_spread = reduced(any, has_own_shards)
         if not self._is_spread:
             return
         self._keeps_notes = find_sharing(self._folder).tends_folder and world().rank > 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
-from seatrial.distributed.runtime import from_rank_zero, gather, world
+from seatrial.distributed.runtime import from_rank_zero, reduced, world
 from seatrial.training.checkpoint_files import is_checkpoint, steps_in
 from seatrial.training.checkpointer import Checkpointer
 from seatrial.training.lifecycle import Lifecycle
@@ -48,7 +48,7 @@ def require_nothing_lost(checkpointer: Checkpointer) -> None:
 
 
 def _on_any_host(holds: Callable[[], bool]) -> bool:
-    return any(gather(world().local_rank == 0 and holds()))
+    return reduced(any, world().local_rank == 0 and holds())
 
 
 def _choose(run: Lifecycle, checkpointer: Checkpointer, source: Path) -> Path:

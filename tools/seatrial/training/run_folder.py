@@ -77,7 +77,7 @@ def _agreed_defaults(case: str, run_id: str, config: dict[str, Any]) -> Iterator
     own = folders.default_folders(case, run_id, config)
     proposal = next(own) if runtime.world().local_rank == 0 else None
     while True:
-        proposals = set(filter(None, runtime.gather(proposal)))
+        proposals = runtime.reduced(lambda each: set(filter(None, each)), proposal)
         furthest = max(proposals, key=lambda folder: (len(folder.name), folder.name))
         if len(proposals) == 1:
             yield furthest

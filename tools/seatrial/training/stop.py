@@ -4,17 +4,22 @@
 
 import signal
 import time
-
-import torch
-import torch.distributed as dist
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from seatrial.base.signals import STOP_SIGNALS, catch_unless_ignored
-from seatrial.distributed.device import CPU
-from seatrial.distributed.runtime import cpu_group
+from seatrial.distributed.runtime import reduced
 
 _SECONDS_BETWEEN_VOTES = 0.5
 # One Ctrl-C may arrive twice, from the terminal and from a launcher. A later one means: stop at once.
 _ECHO_SECONDS = 1.0
+
+
+Ballot = tuple[int, float]
+"""The signal that a rank has received, or 0, and the seconds since its last vote."""
+
+
+def _greatest(ballots: list[Ballot]) -> Ballot:
+    return max(number for number, _ in ballots), max(seconds for _, seconds in ballots)
 
 
 class StopVote:
@@ -24,7 +29,8 @@ class StopVote:
         self._received, self._received_at = 0, 0.0
         self._calls, self._calls_between = 0, 1
         self._last_vote = time.monotonic()
-        self._open_vote: tuple[dist.Work, torch.Tensor, int] | None = None
+        self._open_vote: tuple[Future[Ballot], int] | None = None
+        self._voter = ThreadPoolExecutor(1, "stop vote")
         self._earlier_handlers = catch_unless_ignored(STOP_SIGNALS, self._note)
 
     def __call__(self, *, may_wait: bool = True) -> bool:
@@ -36,9 +42,8 @@ class StopVote:
         self.count()
         if self.agreed is None and self._calls >= self._calls_between:
             now = time.monotonic()
-            ballot = torch.tensor([self._received, now - self._last_vote], dtype=torch.float32, device=CPU)
-            voting = dist.all_reduce(ballot, dist.ReduceOp.MAX, cpu_group(), async_op=True)
-            self._open_vote, self._calls, self._last_vote = (voting, ballot, self._calls), 0, now
+            voting = self._voter.submit(reduced, _greatest, (self._received, now - self._last_vote), "stop vote")
+            self._open_vote, self._calls, self._last_vote = (voting, self._calls), 0, now
             if may_wait:
                 self.count()
         return self.agreed is not None
@@ -46,15 +51,15 @@ class StopVote:
     def count(self) -> None:
         """The open vote, if there is one."""
         if self._open_vote:
-            (voting, ballot, calls), self._open_vote = self._open_vote, None
-            voting.wait()
-            number, seconds = ballot.tolist()
+            (voting, calls), self._open_vote = self._open_vote, None
+            number, seconds = voting.result()
             fitting = int(calls * _SECONDS_BETWEEN_VOTES / max(seconds, 1e-6))
             self._calls_between = max(1, min(fitting, 2 * calls))
-            self.agreed = int(number) or None
+            self.agreed = number or None
 
     def close(self) -> None:
         """Give the signals back to whoever handled them before."""
+        self._voter.shutdown(wait=False)
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

@@ -9,10 +9,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from seatrial.distributed.device import CPU
+from seatrial.distributed.runtime import from_rank, reduced, world
 from seatrial.training.verdicts import digest
 from seatrial.training.weights import State
 
@@ -20,20 +19,20 @@ Names = Mapping[str, Collection[str]]
 """For each model and optimizer."""
 
 
-def find_unlike(state: State, group: Any) -> dict[str, list[str]]:
+def find_unlike(state: State, topic: str) -> dict[str, list[str]]:
     """A collective."""
-    if dist.get_world_size(group) == 1:
+    if world().size == 1:
         return {}
     own = {(part, name): _mark(value) for part, values in state.items() for name, value in values.items()}
     own = {key: mark for key, mark in own.items() if mark is not None}
     # Few entries differ from rank 0's, and only those travel from every rank.
-    first_ranks = [own]
-    dist.broadcast_object_list(first_ranks, src=0, group=group, device=CPU)
-    others: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(others, {key: mark for key, mark in own.items() if first_ranks[0].get(key) != mark}, group)
-    seen, unlike = dict(first_ranks[0]), set()
-    for marks in others:
-        unlike |= {key for key, mark in marks.items() if seen.setdefault(key, mark) != mark}
+    first_ranks = from_rank(0, own, topic)
+
+    def differing(others: list[dict[tuple[str, str], str | None]]) -> set[tuple[str, str]]:
+        seen = dict(first_ranks)
+        return {key for marks in others for key, mark in marks.items() if seen.setdefault(key, mark) != mark}
+
+    unlike = reduced(differing, {key: mark for key, mark in own.items() if first_ranks.get(key) != mark}, topic)
     return {part: sorted(name for each, name in unlike if each == part) for part in sorted(dict(unlike))}
 
 

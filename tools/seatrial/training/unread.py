@@ -3,39 +3,45 @@
 """Numbers that must be finite, and are read later: reading one at once would stall the device."""
 
 import torch
-import torch.distributed as dist
 
 from seatrial.base.console import some
 from seatrial.base.errors import Failure
-from seatrial.distributed.device import CPU
-from seatrial.distributed.runtime import cpu_group, gather, world
+from seatrial.distributed.runtime import reduced, world
 from seatrial.protocol import Kind
+from seatrial.training.backlog import Backlog
 
 LOSS = "the loss"
+Bad = tuple[int, bool, str]
+"""The step, whether it is another number than the loss, and its name. So the loss comes before what follows from it."""
 
 
 class Unread:
-    def __init__(self) -> None:
-        self._values: list[tuple[int, str, torch.Tensor]] = []
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._are_finite: list[tuple[int, str, torch.Tensor]] = []
 
     def add(self, what: str, step: int, value: torch.Tensor | float) -> None:
-        self._values.append((step, what, torch.as_tensor(value).detach().clone()))
+        is_finite = torch.as_tensor(value).detach().isfinite().all()
+        self._are_finite.append((step, what, self._backlog.to_host(is_finite)))
 
-    def check(self, entangled: int) -> None:
-        """A collective. A NaN spreads to all ranks, so only the first one tells where it began."""
-        values, self._values = self._values, []
-        if not values:
-            return
-        # Within a step, the loss comes before all that follows from it.
-        own = min(
-            ((step, what != LOSS, what) for step, what, value in values if not value.isfinite().all()), default=None
-        )
-        any_bad = torch.tensor([own is not None], dtype=torch.int32, device=CPU)
-        dist.all_reduce(any_bad, group=cpu_group())
-        if any_bad.item():
-            firsts = gather(own)
-            step, _, what = first = min(filter(None, firsts))
-            raise _nonfinite(what, step, [rank for rank, each in enumerate(firsts) if each == first], entangled)
+    def check(self, step: int, entangled: int) -> None:
+        """A collective, when the backlog comes to it."""
+        are_finite, self._are_finite = self._are_finite, []
+
+        def judge() -> None:
+            own = min(((at, what != LOSS, what) for at, what, is_finite in are_finite if not is_finite), default=None)
+            if found := reduced(_earliest, own, "finite"):
+                (at, _, what), ranks = found
+                raise _nonfinite(what, at, ranks, entangled)
+
+        if are_finite:
+            self._backlog.add(step, judge)
+
+
+def _earliest(by_rank: list[Bad | None]) -> tuple[Bad, list[int]] | None:
+    """With its ranks. A NaN spreads to all of them, so only the first one tells where it began."""
+    first = min(filter(None, by_rank), default=None)
+    return (first, [rank for rank, each in enumerate(by_rank) if each == first]) if first else None
 
 
 def _nonfinite(what: str, step: int, ranks: list[int], entangled: int) -> Failure:

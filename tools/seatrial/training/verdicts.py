@@ -10,7 +10,7 @@ import torch
 
 from seatrial.base.console import some
 from seatrial.base.errors import UsageError
-from seatrial.distributed.runtime import gather, world
+from seatrial.distributed.runtime import reduced, world
 from seatrial.results.result import Check
 
 
@@ -28,7 +28,7 @@ def dissenters(values: Sequence[Hashable]) -> list[int]:
 
 
 def replicas_agree(model: torch.nn.Module) -> Check:
-    odd = dissenters(gather(digest(model.parameters())))
+    odd = reduced(dissenters, digest(model.parameters()))
     detail = (
         f"the weights differ on {some(map(world().name, odd))}"
         if odd

@@ -11,7 +11,7 @@ from seatrial.cluster import ports
 from seatrial.distributed import device as devices
 from seatrial.distributed.runtime import World
 
-NAMES = ("rank_probe_seconds", "ports_up", "port_errors", "port_losses")
+_NAMES = ("rank_probe_seconds", "ports_up", "port_errors", "port_losses")
 _SECONDS_BETWEEN_READINGS = 10.0
 _PRODUCTS = 8
 
@@ -22,13 +22,16 @@ class Vitals:
         self._reading: list[float] = []
         self._read_at = -math.inf
         self.by_rank: dict[str, list[float]] = {}
-        """Of all ranks, by name. NaN where a rank has nothing to say."""
+        """On rank 0: of all ranks, by name. NaN where a rank has nothing to say."""
 
     def read(self) -> list[float]:
-        """This rank's latest, in the order of NAMES. Call it while the device is idle."""
+        """This rank's latest, for `note_all_ranks`. A new reading waits for the device."""
         if time.monotonic() - self._read_at > _SECONDS_BETWEEN_READINGS:
             self._reading, self._read_at = [self._probe(), *self._ports()], time.monotonic()
         return self._reading
+
+    def note_all_ranks(self, readings: list[list[float]]) -> None:
+        self.by_rank = dict(zip(_NAMES, map(list, zip(*readings, strict=True)), strict=True))
 
     def _probe(self) -> float:
         """The same products on every rank, with no collective, so that nobody waits for anybody."""

@@ -16,7 +16,7 @@ from seatrial.base.console import progress
 from seatrial.base.errors import UsageError
 from seatrial.base.identity import another_run
 from seatrial.data import mnist
-from seatrial.distributed.runtime import gather
+from seatrial.distributed.runtime import collected, reduced
 from seatrial.kit.images.snapshot import Progress, Snapshot
 from seatrial.kit.images.source import images_for
 from seatrial.results.result import SKIP, Check
@@ -128,14 +128,14 @@ class Epochs:
             return None
         losses = self._losses_of_epoch()
         epoch = Epoch(done.epoch, len(losses), self._samples, statistics.fmean(losses))
-        done.last_loss = statistics.fmean(gather(epoch.loss))
+        done.last_loss = reduced(statistics.fmean, epoch.loss)
         done.epoch, done.samples_done, done.losses = done.epoch + 1, 0, None
         return epoch
 
     def save(self, step: int) -> None:
         if self._unread_losses:  # Stopped in the middle of an epoch.
             self._done.samples_done += len(self._unread_losses) * self.batch_size * self._run.world.size
-            self._done.losses = gather(self._losses_of_epoch())
+            self._done.losses = collected(self._losses_of_epoch())
         provenance = self._run.provenance
         self._done.provenance = provenance.record() | {"identity": provenance.identity.facts}
         self._snapshot.save()
@@ -149,7 +149,7 @@ class Epochs:
         with self._run.history.timing("evaluation"):
             pixels, labels = (part[world.rank :: world.size] for part in images.test)
             correct = (self._snapshot.things["model"](images.normalised(pixels)).argmax(1) == labels).sum()
-            return sum(gather(int(correct))) / len(images.test[1])
+            return reduced(sum, int(correct)) / len(images.test[1])
 
     def loss_fell(self) -> Check:
         done = self._done
@@ -185,5 +185,5 @@ class Epochs:
         losses: list[float] = torch.stack(self._unread_losses).tolist()
         self._unread_losses.clear()
         if done.first_loss is None:
-            done.first_loss = statistics.fmean(gather(losses[0]))
+            done.first_loss = reduced(statistics.fmean, losses[0])
         return (done.losses[self._run.world.rank % len(done.losses)] if done.losses else []) + losses

@@ -15,7 +15,7 @@ import torch
 from seatrial.base import status
 from seatrial.base.errors import UsageError
 from seatrial.base.files import remove_drafts, write_atomically
-from seatrial.distributed.runtime import from_rank, gather, world
+from seatrial.distributed.runtime import collected, from_rank, gather, world
 from seatrial.protocol import Saved
 from seatrial.training import extras
 from seatrial.training.randomness import random_state, set_random_state
@@ -86,7 +86,7 @@ class Snapshot:
     def save(self) -> None:
         """A collective."""
         small = {name: thing.state_dict() for name, thing in self.things.items() if not _is_replicated(thing)}
-        ranks = gather(extras.pack(self._own | small | {_RANDOM: random_state()}, "the tracked state"))
+        ranks = collected(extras.pack(self._own | small | {_RANDOM: random_state()}, "the tracked state"))
         if world().rank:
             return
         snapshot = {_key(name): thing.state_dict() for name, thing in self.things.items() if _is_replicated(thing)}

@@ -12,7 +12,7 @@ from seatrial.base.flags import Parser
 from seatrial.base.identity import Content
 from seatrial.data import mnist
 from seatrial.data.mnist_download import fetch
-from seatrial.distributed.runtime import gather, watchdog
+from seatrial.distributed.runtime import first_found, reduced, watchdog
 from seatrial.protocol import Kind
 from seatrial.training.lifecycle import Lifecycle
 
@@ -48,7 +48,7 @@ def images_for(run: Lifecycle, name: str | None, data_dir: Path) -> mnist.Images
             if failure.kind is not Kind.OFFLINE or (name and not folder_was_named):
                 raise
             unreachable = failure.message
-        unreachable = next(filter(None, gather(unreachable)), None)
+        unreachable = reduced(first_found, unreachable)
     if unreachable and folder_was_named:
         raise UsageError(f"check --data_dir: {unreachable}")
     if unreachable:

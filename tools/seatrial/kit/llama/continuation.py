@@ -9,7 +9,7 @@ from typing import Any
 
 from seatrial.base.identity import Content, another_run, differences
 from seatrial.data import hub
-from seatrial.distributed.runtime import from_rank_zero, gather
+from seatrial.distributed.runtime import from_rank_zero, reduced
 from seatrial.models import pretrained
 from seatrial.results.folder import read_description
 from seatrial.training.checkpoint_files import steps_in
@@ -48,7 +48,7 @@ def require_flags_repeated(run: Lifecycle, saved: Mapping[str, Any]) -> None:
 def require_folder_repeated(run: Lifecycle) -> None:
     """For a start that was given no folder of checkpoints, and found none."""
     folder = run.records.read(read_description).get("config", {}).get("checkpoint_dir")
-    if isinstance(folder, str) and any(gather(run.world.local_rank == 0 and bool(steps_in(Path(folder))))):
+    if isinstance(folder, str) and reduced(any, run.world.local_rank == 0 and bool(steps_in(Path(folder)))):
         raise another_run(f"the folder {run.output_dir}", [f"--checkpoint_dir {folder}, not none"])
 
 

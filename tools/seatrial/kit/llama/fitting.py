@@ -9,7 +9,7 @@ import torch
 
 from seatrial.base.errors import UsageError
 from seatrial.distributed.device import CPU, device_name, has_native_bf16, memory_for_rank
-from seatrial.distributed.runtime import gather
+from seatrial.distributed.runtime import first_found, reduced
 from seatrial.models.build import why_not_compiled
 from seatrial.models.float8 import has_float8
 from seatrial.models.plan import Plan, fit_to_flags, make_plan
@@ -21,14 +21,14 @@ _OF_A_FINE_TUNE = ("dataset", "tokenizer", "max_context_width", "train_batch_siz
 
 def plan_run(run: Run, args: argparse.Namespace, shape: Shape) -> Plan:
     """A collective. Prints the plan, and refuses one that cannot fit."""
-    world, native = run.world, all(gather(has_native_bf16(run.device)))
+    world, native = run.world, reduced(all, has_native_bf16(run.device))
     _judge_flags(run, args, has_bf16=native)
     bf16 = native if args.bf16 is None else args.bf16
     asked = make_plan(args, shape, world.size, world.local_size, on_cpu=run.device == CPU, bf16=bf16)
     if asked.compile and args.compile == "auto" and (cause := why_not_compiled()):
         run.warn("compile", f"this run is slower, since {cause}")
         asked = replace(asked, compile=False)
-    plan = fit_to_flags(asked, args, min(gather(memory_for_rank(run.device, world.local_size))))
+    plan = fit_to_flags(asked, args, reduced(min, memory_for_rank(run.device, world.local_size)))
     plan.require_fit(run.device, world.local_size)
     run.say(str(plan))
     run.entangled_ranks = plan.layout.entangled
@@ -59,5 +59,5 @@ def inapplicable_flags(args: argparse.Namespace) -> str:
 
 
 def _require_float8(device: torch.device) -> None:
-    if name := next(filter(None, gather(None if has_float8(device) else device_name(device))), None):
+    if name := reduced(first_found, None if has_float8(device) else device_name(device)):
         raise UsageError(f"--fp8 1: {name} has no float8 products. `--fp8 emulate` gives their rounding, slowly.")

@@ -12,7 +12,6 @@ from seatrial.base.console import say
 from seatrial.distributed.device import CPU
 from seatrial.results.metrics import Row
 from seatrial.spec.preset import Shape
-from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.loop import Run
 from seatrial.training.offload import offloaded_activations
 
@@ -36,13 +35,14 @@ def log_step(
     sequences, context = len(batch) / shared_by, batch.shape[1] - 1
     tokens = sequences * context
     run.history.count(samples=sequences, tokens=tokens, flops=tokens * shape.flops_per_token(context))
-    print_step(run, run.log(labels, force=force, loss=loss))
+    run.log(labels, force=force, loss=loss)
+    if run.speaks:
+        run.history.when_logged(_print_step)
 
 
-def print_step(run: Lifecycle, row: Row | None) -> None:
-    if row and run.speaks:
-        say(
-            f"Batch {row['step']} Loss: {row['loss']:.5f}, Speed: {row['samples_per_second']:.2f} samples/sec, "
-            f"lr: {row['lr']:.6f}, grad norm: {row['grad_norm']:.4f}, {row['tokens_per_second']:.0f} tokens/sec"
-            + (f", schedule: {row['schedule']}" if "schedule" in row else "")
-        )
+def _print_step(row: Row) -> None:
+    say(
+        f"Batch {row['step']} Loss: {row['loss']:.5f}, Speed: {row['samples_per_second']:.2f} samples/sec, "
+        f"lr: {row['lr']:.6f}, grad norm: {row['grad_norm']:.4f}, {row['tokens_per_second']:.0f} tokens/sec"
+        + (f", schedule: {row['schedule']}" if "schedule" in row else "")
+    )

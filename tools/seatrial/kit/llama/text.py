@@ -6,7 +6,6 @@ import argparse
 import functools
 
 import torch
-import torch.distributed as dist
 
 from seatrial.base.errors import UsageError
 from seatrial.base.identity import Content
@@ -15,8 +14,7 @@ from seatrial.data.first_reading import FirstReading
 from seatrial.data.reading import Reading
 from seatrial.data.token_file import Draw, FileBatches, Position
 from seatrial.data.tokenizer import PROMPT_BIT, Tokenizer
-from seatrial.distributed.device import CPU
-from seatrial.distributed.runtime import cpu_group, gather, watchdog
+from seatrial.distributed.runtime import gather, reduced, united, watchdog
 from seatrial.models.loss import IGNORED
 from seatrial.results.result import SKIP, Check
 from seatrial.training.lifecycle import Lifecycle
@@ -79,7 +77,7 @@ class Text:
 
     def state_dict(self) -> list[Position]:
         """A collective: a file's one position, or one for each part of a stream."""
-        positions = {number: each for own in gather(self._positions) for number, each in own.items()}
+        positions = reduced(united, self._positions)
         return [positions[number] | {"version": self._version} for number in sorted(positions)]
 
     def load_state_dict(self, positions: list[Position]) -> None:
@@ -117,9 +115,8 @@ def inputs_and_targets(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 def _trained_share(batch: torch.Tensor) -> float:
     """A collective on the host, so the device is not held up."""
-    counts = torch.tensor([int((batch[:, 1:] < PROMPT_BIT).sum()), batch[:, 1:].numel()], device=CPU)
-    dist.all_reduce(counts, group=cpu_group())
-    return int(counts[0]) / int(counts[1])
+    own = int((batch[:, 1:] < PROMPT_BIT).sum()), batch[:, 1:].numel()
+    return reduced(lambda counts: sum(trained for trained, _ in counts) / sum(every for _, every in counts), own)
 
 
 def _identify(run: Lifecycle, args: argparse.Namespace, reading: Reading, digest: str) -> None:
@@ -160,7 +157,7 @@ def validation_loss(
     with run.history.timing("evaluation"), torch.no_grad():
         with watchdog().busy():
             held_out = batches.validation(args.validation_batches, args.val_batch_size)
-        held_out = held_out[: min(gather(len(held_out)))]
+        held_out = held_out[: reduced(min, len(held_out))]
         share = _trained_share(torch.cat(held_out)) if held_out and getattr(args, "assistant_only_loss", False) else 1.0
         if not (held_out and share):
             if all(check.name != "validation" for check in run.result.checks):
@@ -170,6 +167,6 @@ def validation_loss(
         model.eval()
         own = torch.stack([model(*inputs_and_targets(batch)) for batch in on_device]).mean().item()
         model.train()
-        loss = sum(gather(own)) / run.world.size / share
+        loss = reduced(sum, own) / run.world.size / share
     run.say(f"Batch {step} Validation loss: {loss:.5f}")
     return {"validation_loss": loss}
