@@ -26,6 +26,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     OMP_NUM_THREADS="1",
     SEATRIAL_MNIST_MIRROR=NOWHERE,
+    SLURM_CONF=os.devnull,  # Without one, an installed scontrol would ask the name server for its controller.
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )

@@ -171,7 +171,7 @@ class Reference(Fleet):
                 "must_use_gpus": False,
                 "cores": 96,
                 **dict.fromkeys(("memory", "shm", "free"), 500 * GIB),
-                **dict.fromkeys(("open_files", "locked_memory"), -1),
+                **dict.fromkeys(("most_open_files", "locked_memory"), -1),
                 "folder": "/work",
                 "write_error": None,
                 "sees_marker": True,

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from seatrial.acceptance.checks import PROCEDURES, collectives, compute
 from seatrial.acceptance.judging.soak import Soak
 from seatrial.probes import placement
-from seatrial.probes.load import error_of_product
+from seatrial.probes.operands import error_of_product
 from seatrial.results.baseline import compare_speeds
 from seatrial.results.result import Check, Result
 from tests.acceptance.hosts import alarms, on_hosts

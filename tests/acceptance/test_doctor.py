@@ -35,7 +35,14 @@ def healthy():
     """This host's facts, less whatever depends on the machine."""
     facts = collect(__file__, 120)
     stack = facts["stack"] | {"devices": [], "built_for": "cuda"}
-    room = {"memory": 9 * GIB, "shm": 9 * GIB, "free": 9 * GIB, "open_files": 4096, "cores": 2, "write_error": None}
+    room = {
+        "memory": 9 * GIB,
+        "shm": 9 * GIB,
+        "free": 9 * GIB,
+        "most_open_files": 4096,
+        "cores": 2,
+        "write_error": None,
+    }
     return (
         facts
         | room
@@ -79,7 +86,7 @@ def test_separate_failures_name_their_hosts_though_they_are_all_and_a_warning_na
         ("cores", "WARN", {"variables": {"OMP_NUM_THREADS": "64"}}),
         ("memory", "WARN", {"memory": GIB}),
         ("/dev/shm", "WARN", {"shm": 64 << 20}),
-        ("limits", "WARN", {"open_files": 256}),
+        ("limits", "FAIL", {"most_open_files": 64}),
         ("limits", "FAIL", {"fast_ports": [INFINIBAND], "locked_memory": 65536}),
         ("storage", "FAIL", {"write_error": "Read-only file system"}),
         ("storage", "WARN", {"free": 1 << 20}),

@@ -223,7 +223,8 @@ def test_rounds_grow_with_the_logarithm_and_give_every_host_several_partners(cou
 def test_what_cannot_be_reached_is_a_host_a_pair_or_a_partition():
     def named(missed, hosts="abcde"):
         return [
-            (each.component.value, each.hosts) for each in reach.name_faults(list(hosts), dict.fromkeys(missed, False))
+            (each.component.value, each.hosts)
+            for each in reach.name_faults(list(hosts), dict.fromkeys(missed, False), reach.Ring(hosts, None))
         ]
 
     assert named([(other, "c") for other in "abde"]) == [("NIC", ["c"])]

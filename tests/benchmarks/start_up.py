@@ -14,7 +14,7 @@ import struct
 import sys
 from pathlib import Path
 
-from tests.null_cuda import ANY_LOSS_WILL_DO
+from tests.null_cuda import SUPPLY_VALUES
 from tests.ranks import Job
 from tests.support import FSDP
 
@@ -36,7 +36,9 @@ def _connections():
     found = {}
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError, struct.error), socket.socket(fileno=_socket_at(path)) as each:
-            acked, received, sent = _TCP_INFO.unpack(each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
+            acked, received, sent = _TCP_INFO.unpack(
+                each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            )
             found[path.stat().st_ino] = each.getpeername()[1], acked + received, sent
     return found
 
@@ -82,7 +84,7 @@ def measure(size, device, before=""):
     def place(rank):
         return {"LOCAL_RANK": rank % RANKS_A_HOST, "LOCAL_WORLD_SIZE": RANKS_A_HOST, "MASTER_ADDR": "127.0.0.1"}
 
-    before += _COUNT_AT_THE_END + (ANY_LOSS_WILL_DO if device == "cuda" else "")
+    before += _COUNT_AT_THE_END + (SUPPLY_VALUES if device == "cuda" else "")
     job = Job(size, FSDP, *TINY, f"--device={device}", f"--output_dir=out-{size}", env=place, before=before)
     job.finish(None if device == "cuda" else 0, seconds=1500)  # Under the null driver, the verdict is chance.
     assert Path(f"out-{size}/checkpoints/step-00000002/seatrial.json").exists(), job.output[-4000:]

@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: MIT-0
 """torchtitan 0.3's own trainer, with the model, batch, precision, recomputation and compiling of a run of ours.
 
-It takes that run's folder, and logs each step's tokens a second. Its text is one long document, so that its attention
+It takes that run's folder, and logs each step's tokens a second. Its documents are long, so that its attention
 is causal over the whole context, as ours is.
 """
 
@@ -33,7 +33,7 @@ def write_inputs(folder, tokens):
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
     (folder / "text").mkdir()
     text = " ".join(WORDS[number] for number in torch.randint(len(WORDS), (tokens,)).tolist())
-    (folder / "text/train.jsonl").write_text(json.dumps({"text": text}))
+    (folder / "text/train.jsonl").write_text((json.dumps({"text": text}) + "\n") * 8)  # One for each rank of a host.
 
 
 def configured(ours, folder):
@@ -55,12 +55,13 @@ def configured(ours, folder):
     return config
 
 
-def main():
-    ours = types.SimpleNamespace(**json.loads(Path(sys.argv[1], "result.json").read_text())["config"])
+def train(ours, adjust=lambda _config: None):
     init_logger()
     with tempfile.TemporaryDirectory(prefix="seatrial-") as name:
         write_inputs(Path(name), (ours.max_steps + 2) * ours.train_batch_size * ours.max_context_width)
-        trainer = configured(ours, Path(name)).build()
+        config = configured(ours, Path(name))
+        adjust(config)
+        trainer = config.build()
         parameters = sum(each.numel() for part in trainer.model_parts for each in part.parameters())
         if parameters != ours.parameters:
             sys.exit(f"its model has {parameters:,} parameters, and ours {ours.parameters:,}. It has {list(FLAVOURS)}.")
@@ -70,4 +71,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    train(types.SimpleNamespace(**json.loads(Path(sys.argv[1], "result.json").read_text())["config"]))

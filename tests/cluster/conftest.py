@@ -21,6 +21,7 @@ from tests.support import NOWHERE, ROOT, pinned_torch, run
 SLURM_LANE = (
     *(
         "cluster/test_slurm.py",
+        "cluster/test_slurm_shells.py",
         "cluster/test_mpi.py",
         "cluster/test_pbs.py",
         "cluster/test_pyxis.py",

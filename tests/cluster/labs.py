@@ -18,9 +18,9 @@ def install(*packages):
 
 
 class Slurm:
-    def __init__(self, folder, nodes, gpus=0):
+    def __init__(self, folder, nodes, gpus=0, *, cloud=False):
         self.env = {"LAB_DIR": str(folder), "PATH": f"{HERE}:{os.environ['PATH']}"}
-        self._shape = (nodes, "--gpus", gpus)
+        self._shape = (nodes, "--gpus", gpus, *(["--cloud"] if cloud else []))
 
     def __enter__(self):
         self.lab("up", *self._shape, timeout=900)

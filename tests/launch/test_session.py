@@ -29,7 +29,7 @@ wait"""
 
 def test_disjoint_hosts_run_at_once_each_under_its_own_limit(monkeypatch):
     monkeypatch.setenv("PATH", stand_ins(mpiexec=MPIEXEC)["PATH"])
-    monkeypatch.setattr("seatrial.launch.supervisor.own_addresses", lambda *_: ["127.0.0.1"])
+    monkeypatch.setattr("seatrial.launch.system.System.addresses_from", lambda *_: ["127.0.0.1"])
     options = LaunchOptions(nproc_per_node=2, hostfile=script("hosts", "wren[1-5]\n"))
     meet = "touch $ON-$RANK-of-$WORLD_SIZE; until [ -e wren2-3-of-4 ] && [ -e wren3-0-of-2 ]; do sleep 0.1; done"
     with Session(options) as session:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("driver.c")
 COUNTERS = ("waits", "launches", "blas_calls", "copies", "collectives", "collective_bytes")
-# Source for a rank to run first. No kernel writes its answer, so whether a loss is finite is chance.
-ANY_LOSS_WILL_DO = "from seatrial.training import unread; unread._earliest = lambda _: None\n"
+SUPPLY_VALUES = "from tests.null_cuda import values; values.supply()\n"
+"""Source for a rank to run first."""
 _TORCH = Path(importlib.util.find_spec("torch").origin).parent
 _HEADERS = _TORCH.parent / "nvidia/cu13/include"
 _REPLACED = re.compile(r"__cuda|cuda[A-Z]|cu[A-Z]|cublas|nccl")

@@ -92,7 +92,9 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(name):
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         model(tokens)
     measured = sum(size for place, size in kept.items() if place not in weights) / 4 / tokens.numel()
-    assert shape.num_layers * family_of(shape).activations(shape, Layout()).block == pytest.approx(measured, rel=0.15)
+    assert shape.num_layers * family_of(shape).activations(shape, Layout(), "plain").block == pytest.approx(
+        measured, rel=0.15
+    )
 
 
 def test_selective_checkpointing_repeats_no_product():

@@ -123,6 +123,8 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   # The step outlives a node that fails, so that the others can name it.
   srun=(srun --ntasks-per-node=1 --cpu-bind=none --no-kill --kill-on-bad-exit=0 --wait=0)
   arguments=(--arrival=20m "${arguments[@]}") # Each node unpacks the image at its own speed.
+  # srun would take these for options, though they count the job's tasks, or those of a step that submitted it.
+  unset "${!SLURM_NTASKS@}" SLURM_NPROCS "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_PER_@}"
   # One `seatrial launch` a node starts that node's ranks. pyxis drops the image's PATH.
   exec "${srun[@]}" "${inside[@]}" /opt/seatrial/bin/seatrial accept "${arguments[@]}"
 fi

@@ -37,6 +37,8 @@ def main(words: list[str]) -> int:
     if args.shell:
         say("\n".join(_shell_lines(system)))
         return 0
+    as_launched = system.scheduler.for_launcher(nodes=1)
+    system = system_of(as_launched.env, system.machine, as_launched)
     env, scheduler, ranks = system.env, system.scheduler, detect_ranks(system.env)
     sources = {
         "hosts": scheduler.source,

@@ -87,7 +87,7 @@ def master_address(env: Env, ranks: Ranks) -> str | None:
     if ranks.local_size == ranks.size:
         return LOOPBACK
     hosts = step_hosts(env)
-    return hosts[0] if hosts else None
+    return detect_scheduler(env, LOOPBACK).address_of(hosts[0]) if hosts else None
 
 
 def job_key(env: Env) -> str:

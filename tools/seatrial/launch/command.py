@@ -124,6 +124,9 @@ def _step(system: System, placement: Placement, cpu_bind: str) -> Step:
 
 def _across_hosts(system: System, placement: Placement, step: Step, command: list[str], env: dict[str, str]) -> Line:
     scheduler = system.scheduler
-    spread = scheduler.command_line(step) if placement.launcher == scheduler.launcher else mpiexec_line(step)
+    if placement.launcher == scheduler.launcher:
+        spread, env = scheduler.command_line(step), scheduler.launcher_environment(env, step)
+    else:
+        spread = mpiexec_line(step)
     words = [*spread, *system.container, *command]
     return Line(words, env, step.hostfile_text(), hostfile_within=len(spread), mpi=step.mpi)

@@ -90,7 +90,10 @@ class Job:
             return recovery.Decision("not retried: another attempt would end the same way")
         if self._earlier_failures() + len(self._attempts) > self._retries:
             return recovery.Decision(f"not retried: all {self._retries} retries are used up")
-        bad = recovery.bad_hosts(self._session, placement, failure)
+        try:
+            bad = recovery.bad_hosts(self._session, placement, failure)
+        except UsageError as refusal:
+            return recovery.Decision(f"not retried: no host can be probed, and none is blamed ({refusal})")
         self._left_out += bad
         return recovery.decide(self._attempts, placement, bad)
 

@@ -57,6 +57,7 @@ def main(words: list[str]) -> int:
         else:
             start = protocol.Start(master_address(env, ranks) or LOOPBACK, None, None)
         env.setdefault("MASTER_ADDR", start.master_address)
+        _name_an_interface(env, ranks)
         env.setdefault("MASTER_PORT", str(start.master_port or master_port(env)))
         if ranks.rank or sys.platform != "linux":  # Only Linux lets the store bind a held port.
             holder.close()
@@ -70,6 +71,15 @@ def main(words: list[str]) -> int:
     while link.receive() is not None:
         pass
     return 0
+
+
+def _name_an_interface(env: dict[str, str], ranks: Ranks) -> None:
+    """gloo listens where this host's name leads, and takes loopback for a name that does not resolve."""
+    if ranks.size == ranks.local_size or network.resolve(socket.gethostname()):
+        return
+    master = network.resolve(env["MASTER_ADDR"])
+    if master and (interface := network.interface_of(network.source_address(master))):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _bind(how: str, ranks: Ranks) -> None:

@@ -144,10 +144,3 @@ def connect(addresses: Sequence[str], port: int, seconds: float, incoming: Any) 
         with contextlib.suppress(OSError):
             return Link(network.connect(address, port, seconds / len(addresses)), incoming)
     return Link(network.connect(addresses[-1], port, seconds / len(addresses)), incoming)
-
-
-def own_addresses(hostname: str, other: str) -> list[str]:
-    """By which the host `other` may reach this one. Its name may mean nothing there, or loopback."""
-    theirs = network.resolve(other)
-    address = network.source_address(theirs) if theirs and not network.is_loopback(theirs) else None
-    return [*([address] if address else []), hostname]

@@ -123,11 +123,25 @@ def _ranks_per_node(system: System, options: LaunchOptions, slots: dict[str, int
         raise UsageError(
             f"{source} {wanted:,} slots, and the limit is {MAX_RANKS_PER_NODE:,} ranks on a host. Pass -n."
         )
+    if not stated:
+        _require_equal_gpus({host: count for host, count in system.scheduler.gpus.items() if host in slots})
     limits = {"slots": fewest, "CPUs": system.scheduler.cpus_per_node}
     for what, limit in limits.items():
         if limit and wanted > limit:
-            raise UsageError(f"asked for {wanted} ranks per node, but a node of the allocation has {limit} {what}")
+            raise UsageError(
+                f"asked for {wanted} ranks per node, but a node of the allocation has {limit} {what}. Ask for whole"
+                f" nodes, under Slurm with --exclusive, or pass -n {limit}."
+            )
     return wanted
+
+
+def _require_equal_gpus(gpus: dict[str, int]) -> None:
+    most = max(gpus.values(), default=0)
+    if fewer := [f"{count} on {host}" for host, count in gpus.items() if count < most]:
+        raise UsageError(
+            f"the job has {most} GPUs on some hosts, but {some(fewer)}, and every host runs the same number of ranks."
+            " Ask for them with --gpus-per-node, or leave those hosts out with --exclude."
+        )
 
 
 def _launcher(system: System, options: LaunchOptions, hosts: list[str]) -> str:

@@ -41,9 +41,6 @@ def find_rendezvous(system: System) -> Rendezvous | None:
         return _of_operator(env)
     if scheduler_ranks(env):
         tasks = detect_ranks(env)
-        # A shell from `srun --pty` is a step of one task, and launches across the whole allocation.
-        if tasks.size == 1 and system.scheduler.is_interactive_shell():
-            return None
         if tasks.local_size > 1:
             raise UsageError(f"srun started {tasks.local_size} launchers on this node. Use --ntasks-per-node=1.")
         return Rendezvous(tasks.size, tasks.rank, master_address(env, tasks) or LOOPBACK, master_port(env))

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 from seatrial.base.console import some, tell
-from seatrial.base.errors import Failure
+from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import keep_in_clear
 from seatrial.base.signals import catch_unless_ignored
 from seatrial.cluster import network
@@ -25,6 +25,7 @@ from seatrial.cluster.open_files import allow_files_for
 from seatrial.launch import container
 from seatrial.launch.attempt import Attempt
 from seatrial.launch.command import Line, host_line, rank_line
+from seatrial.launch.guard import guarded
 from seatrial.launch.keeper import PASSED_SIGNALS
 from seatrial.launch.options import LaunchOptions
 from seatrial.launch.placement import Placement, place
@@ -116,8 +117,9 @@ class Session:
         words = self.system.scheduler.guard_line(list(hosts), requeues=self.requeues)
         if words and words != self._guard_words:
             self._guard.close()
-            self._guard_words, silent = words, dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-            self._guard.enter_context(started(Line(words, dict(self.system.env)), **silent))
+            self._guard_words, scheduler = words, self.system.scheduler
+            line = Line(words, scheduler.launcher_environment(self.system.env, None))
+            self._guard.enter_context(guarded(scheduler, line))
 
     def remove_container(self) -> None:
         if self._container_name and self._unpacked_on:
@@ -175,7 +177,14 @@ class Session:
 
     def probe_each(self, hosts: Sequence[str], task_for: Callable[[Placement], Task]) -> dict[str, Attempt]:
         """A launch for each host, since a launcher gives up on all its hosts when one is dead."""
-        return dict(zip(hosts, self.run_all([task_for(self.on([host])) for host in hosts]), strict=True))
+        attempts = dict(zip(hosts, self.run_all([task_for(self.on([host])) for host in hosts]), strict=True))
+        refused = [host for host, each in attempts.items() if each.failure and each.failure.kind is Kind.LAUNCHER]
+        # A step that the scheduler refuses says nothing of its host, unless it has just taken that host away.
+        lost = self.system.scheduler.lost_hosts(refused) if refused else []
+        for host in refused:
+            if host not in lost:
+                raise UsageError(f"on {host}: {attempts[host].failure}")
+        return attempts
 
     def _probe(self, task: Task) -> Attempt:
         attempt, deadline = Attempt(task.placement.hosts), time.monotonic() + task.limit
@@ -187,7 +196,10 @@ class Session:
                 code = process.returncode
             log.seek(0)
             attempt.output, attempt.ended = log.read(), time.time()
-        if code is None:
+        refusal = self.system.scheduler.refusal_in(attempt.output, has_ended=code is not None)
+        if refusal and code != 0 and not self.interruption:
+            attempt.failure = Failure(refusal, kind=Kind.LAUNCHER)
+        elif code is None:
             attempt.failure = self.interruption or Failure(f"nothing within {task.limit:g} s", kind=Kind.HANG)
         elif code:
             last_words = attempt.output.strip().rpartition("\n")[2][:200]

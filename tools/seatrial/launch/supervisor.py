@@ -18,7 +18,7 @@ from seatrial.launch.attempt import Attempt
 from seatrial.launch.blame import RankState, blame
 from seatrial.launch.command import Line
 from seatrial.launch.keeper import PASSED_SIGNALS
-from seatrial.launch.link import Link, Listener, own_addresses
+from seatrial.launch.link import Link, Listener
 from seatrial.launch.placement import Placement
 from seatrial.launch.process import started
 from seatrial.launch.system import System
@@ -30,6 +30,7 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 VANISHED = "vanished: its process, its host or its network is gone"
 STOP_FILE = "stop"
 _SUSPICIOUS_SILENCE, _SECONDS_BETWEEN_LOOKS = 4.0, 2.0
+_SECONDS_BETWEEN_SCANS, _RANKS_SCANNED_A_SECOND = 0.05, 100_000
 # After a failure the other ranks get a moment to say what they saw, and rank 0 to write the verdict.
 _TERMINATE_AFTER, _KILL_AFTER, _GIVE_UP_AFTER = 1.0, 8.0, 10.0
 
@@ -53,6 +54,7 @@ class Supervisor:
         # Of the signals that came before this attempt, only a stop still holds.
         self._signals_passed = next((i for i, number in enumerate(signals) if number in ENDING_SIGNALS), len(signals))
         self._ranks = {number: RankState(number, host) for number, host in placement.host_by_rank().items()}
+        self._unfinished = set(self._ranks)
         self._links: dict[Link[FromKeeper], RankState] = {}
         self._attempt = Attempt(placement.hosts)
         self._master_port: int | None = None
@@ -60,13 +62,13 @@ class Supervisor:
         self._stop: int | None = None
         self._first_hello = self._failed_at = self._kill_at = self._grace_ends = math.inf
         self._due = time.monotonic() + limits.seconds
-        self._asked_scheduler = self._looked = 0.0
+        self._asked_scheduler = self._looked = self._next_scan = 0.0
 
     def run(self, line: Line, log: IO[str] | None = None) -> Attempt:
         local, self._attempt.supervised = self._placement.stays_on(self._system.machine.hostname), line.supervised
         listener: Listener[FromKeeper] = Listener(FromKeeper, len(self._ranks), is_local=local)
         with contextlib.closing(listener):
-            addresses = [LOOPBACK] if local else own_addresses(self._system.machine.hostname, self._placement.hosts[-1])
+            addresses = [LOOPBACK] if local else self._system.addresses_from(self._placement.hosts[-1])
             contact = " ".join([listener.token, str(listener.port), *addresses]) if line.supervised else ""
             line = replace(line, env=line.env | protocol.JobContext(supervisor=contact).encode())
             with started(line, stdout=log, stderr=log) as process:
@@ -84,7 +86,7 @@ class Supervisor:
 
     def _done(self, process: "subprocess.Popen[Any]") -> bool:
         deadline = min(self._failed_at + _GIVE_UP_AFTER, self._kill_at + 2)
-        return process.poll() is not None or time.monotonic() > deadline or all(r.over for r in self._ranks.values())
+        return process.poll() is not None or time.monotonic() > deadline or not self._unfinished
 
     def _listen(self, listener: Listener[FromKeeper], seconds: float) -> bool:
         has_heard = False
@@ -111,6 +113,7 @@ class Supervisor:
                     self._note_stop(number)
             case protocol.Exited(code):
                 rank.exit_code = code
+                self._unfinished.discard(rank.number)
                 # A rank that was told to stop must not cut short the saving of the others.
                 if code and not self._stop and not (rank.failure and rank.failure.kind is Kind.INTERRUPTED):
                     self._failed_at = min(self._failed_at, rank.heard)
@@ -127,11 +130,18 @@ class Supervisor:
             self._master_port = hello.port
         if len(self._links) >= len(self._ranks) and all(each.joined for each in self._ranks.values()):
             self._running = True
-            master = LOOPBACK if self._placement.is_one_machine else self._placement.hosts[0]
+            master = self._master_address()
             for keeper, each in self._links.items():
                 each.heard = time.monotonic()
                 listed_as = None if self._placement.is_local else each.host
                 keeper.send(protocol.Start(master, self._master_port, listed_as))
+
+    def _master_address(self) -> str:
+        if self._placement.is_one_machine:
+            return LOOPBACK
+        if rendezvous := self._placement.rendezvous:
+            return rendezvous.master
+        return self._system.scheduler.address_of(self._placement.hosts[0])
 
     def _signal_ranks(self, number: int) -> None:
         for link, rank in self._links.items():
@@ -140,6 +150,7 @@ class Supervisor:
 
     def _lose(self, rank: RankState, how: str) -> None:
         rank.lost = how
+        self._unfinished.discard(rank.number)
         self._failed_at = min(self._failed_at, time.monotonic())
 
     def _look_for_stop_file(self) -> None:
@@ -174,15 +185,20 @@ class Supervisor:
             self._overdue |= self._failed_at == math.inf
             self._kill_at = min(self._kill_at, now)
         if now > self._grace_ends:
-            if any(rank.over for rank in self._ranks.values()):
+            if len(self._unfinished) < len(self._ranks):
                 self._kill_at = min(self._kill_at, now)
             elif self._stop not in ENDING_SIGNALS:  # The job took the signal for something else, and went on.
                 self._stop, self._grace_ends = None, math.inf
+        if now > self._next_scan:  # Every heartbeat wakes us, so a scan each time would cost N² a second.
+            self._next_scan = now + max(_SECONDS_BETWEEN_SCANS, len(self._ranks) / _RANKS_SCANNED_A_SECOND)
+            self._scan_ranks(now)
+
+    def _scan_ranks(self, now: float) -> None:
         waiting = [rank for rank in self._ranks.values() if not rank.over]
         missed = [rank for rank in waiting if not rank.joined and now - self._first_hello > _SUSPICIOUS_SILENCE]
         silent = [rank for rank in waiting if self._running and now - rank.heard > _SUSPICIOUS_SILENCE]
         may_ask = now - self._asked_scheduler > self._system.scheduler.seconds_between_queries
-        dead = self._dead_hosts() if (missed or silent) and may_ask else []
+        dead = set(self._dead_hosts() if (missed or silent) and may_ask else ())
         for rank in missed + silent:
             if rank.host in dead or now - (rank.heard if rank.joined else self._first_hello) > self._limits.patience:
                 self._lose(
@@ -230,7 +246,10 @@ class Supervisor:
             failure.kind, failure.hosts = Kind.INTERRUPTED, []
         if failure is None:
             code = 128 - code if code and code < 0 else code
-            kinds = {2: Kind.USAGE} | {128 + number: Kind.INTERRUPTED for number in PASSED_SIGNALS}
+            kinds = {2: Kind.USAGE}
+            if not self._attempt.supervised:  # Otherwise the keepers tell of a signal, and srun's own is its reaction.
+                kinds |= {128 + number: Kind.INTERRUPTED for number in PASSED_SIGNALS}
             kind = kinds.get(code or 0, Kind.LAUNCHER)
-            return Failure(f"{self._placement.launcher} exited with code {code}", kind=kind, exit_code=code)
+            exit_code = 1 if kind is Kind.LAUNCHER and code and code > 128 else code
+            return Failure(f"{self._placement.launcher} exited with code {code}", kind=kind, exit_code=exit_code)
         return failure

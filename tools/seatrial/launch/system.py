@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seatrial.base.errors import Failure
+from seatrial.cluster import network
 from seatrial.cluster.hostfile import read_hostfile
 from seatrial.cluster.machine import Machine, read_machine, usable_gpu_files
 from seatrial.cluster.mpiexec import mpi_flavour
@@ -49,6 +50,12 @@ class System:
         """With -n nobody has counted them, so the device files tell."""
         return bool(self.accelerators) or has_device_files()
 
+    def addresses_from(self, other: str) -> list[str]:
+        """By which the host `other` may reach this one. Its name may mean nothing there, or loopback."""
+        theirs = network.resolve(self.scheduler.address_of(other))
+        address = network.source_address(theirs) if theirs and not network.is_loopback(theirs) else None
+        return [*([address] if address else []), self.machine.hostname]
+
     def on_hosts(self, command: Sequence[str]) -> list[str]:
         """`command`, with a program of the environment taken from its copy."""
         if not self.moved or self.moved[0] not in (program := Path(os.path.abspath(command[0]))).parents:
@@ -56,9 +63,9 @@ class System:
         return [str(self.moved[1] / program.relative_to(self.moved[0])), *command[1:]]
 
 
-def system_of(env: Env, machine: Machine) -> System:
+def system_of(env: Env, machine: Machine, scheduler: Scheduler | None = None) -> System:
     """The part that follows from the environment and the tables."""
-    scheduler = detect_scheduler(env, machine.hostname)
+    scheduler = scheduler or detect_scheduler(env, machine.hostname)
     site, _ = detect_site(env, machine, scheduler)
     instance = find_instance(machine.instance_type, site.instances)
     # The tables describe whole compute nodes, and not a login node or a container.
@@ -70,8 +77,11 @@ def system_of(env: Env, machine: Machine) -> System:
 
 
 def detect_system(options: LaunchOptions) -> System:
-    python = IMAGE_PYTHON if options.container else sys.executable
-    system = replace(system_of(dict(os.environ), read_machine()), python=python, container=options.container)
+    python, machine = IMAGE_PYTHON if options.container else sys.executable, read_machine()
+    scheduler = detect_scheduler(dict(os.environ), machine.hostname)
+    if not options.local:
+        scheduler = scheduler.for_launcher(options.nodes)
+    system = replace(system_of(scheduler.env, machine, scheduler), python=python, container=options.container)
     if options.hostfile:
         system = replace(system, listed=read_hostfile(options.hostfile))
     # A stated count outranks what torch sees, so that a missing GPU shows.

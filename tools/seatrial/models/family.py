@@ -5,7 +5,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -56,6 +56,10 @@ class Split:
     """From the context and the degrees that were asked for: the sizes that its degree must divide, by name."""
 
 
+Kernels = Literal["plain", "fused", "compiled"]
+"""A CPU makes its norms of plain operators, which each keep their input. The compiler works cheap ones out again."""
+
+
 @dataclass(frozen=True)
 class Activations:
     """Numbers kept for the backward pass, for one token on one rank."""
@@ -83,7 +87,7 @@ class Family:
     has: Callable[[Shape], bool]
     build: Callable[[Any], Model]
     parts: Callable[[Any], Parts]
-    activations: Callable[[Shape, Layout], Activations]
+    activations: Callable[[Shape, Layout, Kernels], Activations]
     read_config: Callable[[Config], Shape | None]
     """None, if the family cannot stand for that model."""
     write_config: Callable[[Any, int, Config | None], Config]

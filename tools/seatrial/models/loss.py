@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from seatrial.distributed.device import has_native_bf16
 from seatrial.models.matmul import product, weight_gradient
 
 IGNORED = -100
@@ -121,8 +122,19 @@ def _over_all_words(log_sums: torch.Tensor, group: Any) -> torch.Tensor:
     return of_each_rank.logsumexp(0)
 
 
-def _add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
-    """In fp32."""
+@functools.cache
+def _has_fp32_sums(device: torch.device) -> bool:
+    """cuBLAS can add a bf16 product straight into fp32, which saves a copy as large as the head, and a pass over it."""
+    return not torch.version.hip and has_native_bf16(device)
+
+
+def _add_weight_gradient(total: torch.Tensor | None, errors: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    """One chunk's, in fp32."""
+    if errors.is_cuda and errors.dtype == hidden.dtype == torch.bfloat16 and _has_fp32_sums(errors.device):
+        if total is None:
+            return torch.mm(errors.T, hidden, out_dtype=torch.float32)
+        return torch.addmm(total, errors.T, hidden, out_dtype=torch.float32, out=total)
+    part = weight_gradient(errors, hidden)
     if total is None:
         return part.float()
     for rows in [slice(None)] if part.dtype == total.dtype else _in_cache(part):
@@ -159,7 +171,7 @@ class _Loss(torch.autograd.Function):
             total += ((log_sums - right) * counts[chunk]).sum()
             if learning:  # The division by the count is left to the narrow matrices.
                 of_hidden[chunk] = product(scores, weight).div_(count).mul_(counts[chunk])
-                of_weight = _add(of_weight, weight_gradient(scores, (hidden[chunk] / count).mul_(counts[chunk])))
+                of_weight = _add_weight_gradient(of_weight, scores, (hidden[chunk] / count).mul_(counts[chunk]))
             del scores  # Or two chunks would be alive at once.
         ctx.gradients = of_hidden, of_weight
         return total / count

@@ -83,7 +83,7 @@ OWN = Family(
     has=lambda shape: isinstance(shape, OwnShape),
     build=OwnModel,
     parts=_parts,
-    activations=lambda shape, layout: replace(activations(shape, layout), has_all_logits=True),
+    activations=lambda shape, layout, _: replace(activations(shape, layout, "plain"), has_all_logits=True),
     read_config=lambda _config: None,
     write_config=refuse_exchange,
     initialise=lambda *_: None,  # Its constructor has.

@@ -13,10 +13,10 @@ from seatrial.distributed import device as devices
 from seatrial.distributed.layout import Layout, choose_layout, divisors, split_batch
 from seatrial.models.families import family_of
 from seatrial.models.float8 import Float8
-from seatrial.models.loss import chunk_rows
+from seatrial.models.memory import Estimate
 from seatrial.spec.preset import Recompute, Shape
 
-USABLE_SHARE = 0.8  # The rest is for the runtime, the collectives' buffers, fragments, and the estimate's error.
+USABLE_SHARE = 0.9  # The rest is for the runtime and the collectives' buffers.
 _RECOMPUTED: dict[Recompute, str] = {False: "nothing", "selective": "all but products and attention", True: "all"}
 
 
@@ -38,33 +38,11 @@ class Plan:
     @property
     def memory(self) -> dict[str, float]:
         """Bytes on one rank's device, by purpose."""
-        shape, layout, width = self.shape, self.layout, 2 if self.bf16 else 4
-        tokens = self.micro_batch * self.context / layout.cp
-        numbers = family_of(shape).activations(shape, layout)
-        kept = {False: numbers.block, "selective": numbers.block_input + numbers.costly, True: numbers.block_input}
-        waiting = 0 if self.offloads_activations else shape.num_layers * kept[self.recompute]
-        words = shape.vocab_size // layout.tp
-        logits = 3 * tokens if numbers.has_all_logits else min(tokens, chunk_rows(words, self.on_cpu))
-        outside_blocks = max(0, shape.parameters - shape.num_layers * shape.block_parameters)
-        block = shape.block_parameters - shape.experts * shape.feed_forward_parameters * (1 - 1 / layout.ep)
-        shard = shape.parameters / layout.shards / layout.tp
-        memory = {
-            # fp32 weights, gradients and Adam's two moments.
-            "weights and optimizer": 0 if self.offloads_weights else 16 * shard,
-            "gathered weights": (outside_blocks + 2 * block) / layout.tp * (width + 4),
-            "activations": tokens * width * (waiting + numbers.block),
-            "loss": (logits + shape.hidden_width) * words * (4 + width),
-        }
-        return memory | ({"checkpoint copy": 12 * shard} if self.on_cpu and self.saves else {})
+        return Estimate(self).by_purpose()
 
     @property
     def total(self) -> float:
         return sum(self.memory.values())
-
-    @property
-    def least(self) -> float:
-        """Activations are the roughest part of the estimate, so only half of them count here."""
-        return self.memory["weights and optimizer"] + self.memory["gathered weights"] + self.memory["activations"] / 2
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size_text(size)}" for name, size in self.memory.items())
@@ -85,7 +63,7 @@ class Plan:
         return next((each for each in smaller if each.total <= USABLE_SHARE * room), replace(plan, micro_batch=1))
 
     def require_fit(self, device: torch.device, ranks_on_host: int) -> None:
-        least, room = self.least, devices.memory_for_rank(device, ranks_on_host)
+        least, room = Estimate(self).least(), devices.memory_for_rank(device, ranks_on_host)
         if least > room:
             raise UsageError(
                 f"this run needs at least {size_text(least)} on each rank, which has {size_text(room)}. Use more ranks,"

@@ -13,13 +13,14 @@ import torch
 from seatrial.acceptance.checks.compute import CPU_TIME, MEMORY, Load, Loaded
 from seatrial.distributed.device import has_native_bf16
 from seatrial.distributed.runtime import watchdog
-from seatrial.probes.bench import LARGEST_ERROR, Bench, error_of, seeded
+from seatrial.probes.attention import RepeatedAttention
+from seatrial.probes.bench import Bench, error_of, seeded
+from seatrial.probes.operands import drawn_rows, error_of_product, repeated_rows
 from seatrial.probes.operators import OTHERS, PRODUCTS, Operator
 from seatrial.probes.repeated import Repeated, Verify
 from seatrial.probes.step import RepeatedStep
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_CHECKSUMS = 16
 _BATCH_SECONDS = 0.005
 _FEWEST_WINDOWS = 6
 _SIDE_THAT_FILLS = 1024  # Several rows for each multiprocessor. Beyond it, the reference on the CPU takes seconds.
@@ -72,20 +73,17 @@ def measure(bench: Bench, request: Load) -> Loaded:
     return Loaded(works, speeds | ({CPU_TIME: cpu_time} if bench.on_cpu else {}))
 
 
-def error_of_product(left: torch.Tensor, right: torch.Tensor, product: torch.Tensor) -> float:
-    """That of its worst row or column, by random checksums in fp64 on the CPU, which cost far less than the product."""
-    left, right, product = (each.cpu().double() for each in (left, right, product))
-    weights = torch.randn(len(product), _CHECKSUMS, dtype=torch.float64, generator=seeded(3))
-    sums = torch.cat([product @ weights, product.T @ weights])
-    exact = torch.cat([left @ (right @ weights), right.T @ (left.T @ weights)])
-    errors = (sums - exact).norm(dim=1) / exact.norm(dim=1).mean()
-    return float(errors.nan_to_num(LARGEST_ERROR, LARGEST_ERROR).max())
-
-
 def repeated_product(bench: Bench, precision: str, size: int) -> Repeated:
     """Random operands draw the most power."""
-    left, right = torch.randn(2, size, size, generator=seeded(0)).to(_DTYPES[precision])
-    return _repeated(bench, precision, torch.mm, left, right, functools.partial(error_of_product, left, right))
+    left, right, verify = _operands(bench, size, _DTYPES[precision])
+    return _repeated(bench, precision, torch.mm, left, right.T.contiguous(), verify)
+
+
+def _operands(bench: Bench, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, Verify]:
+    """For the product of the first with the second's transpose."""
+    drawn = [drawn_rows(size, size, seed).to(dtype) for seed in (0, 1)]
+    left, right = (repeated_rows(each, size, bench.world.device) for each in drawn)
+    return left, right, functools.partial(error_of_product, drawn[0], drawn[1].T)
 
 
 def busy_side(bench: Bench) -> int:
@@ -119,8 +117,7 @@ def _float8_product(bench: Bench) -> Iterator[Slice]:
         return False
 
     if not bench.on_cpu and (dtype := next(filter(is_native, (torch.float8_e4m3fn, torch.float8_e4m3fnuz)), None)):
-        left, right = torch.randn(2, bench.side, bench.side, generator=seeded(0)).to(dtype)
-        work = _repeated(bench, "bf16", product, left, right, functools.partial(error_of_product, left, right.T))
+        work = _repeated(bench, "bf16", product, *_operands(bench, bench.side, dtype))
         yield Slice(1, {"the fp8 product": work}, "fp8 TFLOP/s", 2 * bench.side**3 / 1e12)
 
 
@@ -135,6 +132,8 @@ def _operators(bench: Bench) -> Slice:
             for name, operator in operators.items():
                 verify = functools.partial(error_of, expected=operator(left.double(), right.double()))
                 works[f"{precision} {name}"] = _repeated(bench, limit, operator, left, right, verify)
+    if not bench.on_cpu:  # A CPU has only the one kernel.
+        works["attention as in training"] = RepeatedAttention(bench)
     return Slice(2.5, works)
 
 

@@ -1,12 +1,12 @@
 # Copyright the seatrial contributors
 # SPDX-License-Identifier: MIT-0
-"""Visits every other host over plain TCP, while serving their visits."""
+"""Visits other hosts over plain TCP, while serving their visits."""
 
 import asyncio
 import contextlib
 import os
 
-from seatrial.acceptance.checks.reach import Reach
+from seatrial.acceptance.checks.reach import Reach, Ring
 from seatrial.cluster.open_files import allow_files_for
 from seatrial.probes.bench import Bench
 
@@ -21,7 +21,7 @@ def measure(bench: Bench, request: Reach) -> dict[str, bool]:
 
 
 async def _sweep(request: Reach, own: str) -> dict[str, bool]:
-    missed = {target: False for target in request.contacts if target != own}
+    missed = dict.fromkeys(Ring(request.contacts, request.most_peers).peers_of(own), False)
     visitors = asyncio.Semaphore(0)
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

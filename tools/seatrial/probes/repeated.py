@@ -12,6 +12,7 @@ from seatrial.training.verdicts import digest
 
 _DIGEST_CHARACTERS = 16
 _SLIGHTLY_WRONG = 1.0001
+_WORDS_AT_A_TIME, _MIXER = 1 << 24, 0x2545_F491_4F6C_DD1D
 Verify = Callable[[torch.Tensor], float]
 
 
@@ -26,13 +27,23 @@ class Repeated:
 
     def __call__(self) -> torch.Tensor | bool:
         """Whether this result differs."""
-        result = self._call()
-        differs = not torch.equal(result, self._first) if result.is_cpu else (result != self._first).any()
+        differs = self._differs(self._call())
         self._unsteady += differs
         self._calls += 1
         return differs
 
     def report(self) -> Work:
-        return Work(
-            self._precision, self._calls, int(self._unsteady), digest([self._first])[:_DIGEST_CHARACTERS], self._error
-        )
+        return Work(self._precision, self._calls, int(self._unsteady), self._digest(), self._error)
+
+    def _differs(self, result: torch.Tensor) -> torch.Tensor | bool:
+        return not torch.equal(result, self._first) if result.is_cpu else (result != self._first).any()
+
+    def _digest(self) -> str:
+        return digest([self._first if self._first.is_cpu else _checksums(self._first)])[:_DIGEST_CHARACTERS]
+
+
+def _checksums(result: torch.Tensor) -> torch.Tensor:
+    """Hashing gigabytes takes the host seconds. Each word has an odd weight of its own, so a changed one shows."""
+    words = result.detach().contiguous().flatten().view(torch.int16)
+    weights = (2 * torch.arange(min(len(words), _WORDS_AT_A_TIME), device=result.device) + 1) * _MIXER
+    return torch.stack([(part.long() * weights[: len(part)]).sum() for part in words.split(_WORDS_AT_A_TIME)])

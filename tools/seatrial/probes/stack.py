@@ -14,10 +14,11 @@ from seatrial.base.secrets import redact
 
 
 def measure(_bench: object, request: AskTorch) -> dict[str, Any]:
-    return {name: value for facts in _findings() for name, value in facts.items()}
+    """Each rank has tried its own device. In the compute mode EXCLUSIVE_PROCESS, no other process may."""
+    return {name: value for facts in _findings(tries_devices=False) for name, value in facts.items()}
 
 
-def _findings() -> Iterator[dict[str, Any]]:
+def _findings(*, tries_devices: bool) -> Iterator[dict[str, Any]]:
     """One step at a time, since the next may hang or crash."""
     import torch
 
@@ -28,8 +29,9 @@ def _findings() -> Iterator[dict[str, Any]]:
     if backend is None or (backend, kind) == ("gloo", "mps"):
         kind, backend = "cpu", torch.distributed.get_default_backend_for_device("cpu")
     devices = [f"{kind}:{index}" for index in range(0 if kind == "cpu" else torch.accelerator.device_count())]
-    if wrong := [device for device in devices if torch.ones(8, device=device).sum() != 8]:
-        raise RuntimeError(f"{wrong[0]} cannot add")
+    for device in devices if tries_devices else ():
+        if torch.ones(8, device=device).sum() != 8:
+            raise RuntimeError(f"{device} cannot add")
     yield {
         "built_for": built and built.type,
         "kind": kind,
@@ -47,6 +49,6 @@ def _findings() -> Iterator[dict[str, Any]]:
 
 if __name__ == "__main__":
     gc.disable()
-    for found in _findings():
+    for found in _findings(tries_devices=True):
         print(json.dumps(found), flush=True)
     os._exit(0)

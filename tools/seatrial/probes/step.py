@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from seatrial.acceptance.checks.compute import Work
 from seatrial.distributed.device import has_native_bf16
 from seatrial.probes.bench import LARGEST_ERROR, Bench, seeded
+from seatrial.probes.operands import drawn_rows, repeated_rows
 from seatrial.probes.operators import deterministic, fused_adam
 from seatrial.probes.repeated import Repeated
 
@@ -46,8 +47,10 @@ class RepeatedStep(Repeated):
         dtype = torch.bfloat16 if not bench.on_cpu and has_native_bf16(device) else torch.float32
         multiples = [(4, 1), (3, 1), (1, 1), (8, 1), (1, 4), (4, 1)]  # In the order in which `_loss` names them.
         shapes = [(rows * width, columns * width) for rows, columns in multiples]
-        weights = (torch.randn(shape, generator=seeded(seed)) / shape[1] ** 0.5 for seed, shape in enumerate(shapes))
-        self._weights = [each.to(device, dtype).requires_grad_() for each in weights]
+        self._weights = []
+        for seed, (rows, columns) in enumerate(shapes):
+            distinct = drawn_rows(rows, columns, seed) / columns**0.5
+            self._weights.append(repeated_rows(distinct.to(dtype), rows, device).requires_grad_())
         self._tokens = torch.randint(4 * width, (_SEQUENCES, width + 1), generator=seeded(0)).to(device)
         super().__init__(bench, "exact", self._step, lambda first: 0.0 if first.isfinite().all() else LARGEST_ERROR)
         self._first_sums = self._sums

@@ -25,6 +25,7 @@ from seatrial.base.secrets import redact, redact_all
 from seatrial.cluster.environment import merged, read_environment
 from seatrial.cluster.schedulers import detect_scheduler, restarts
 from seatrial.distributed import runtime
+from seatrial.distributed.device import CPU
 from seatrial.distributed.failures import failure_of_exit
 from seatrial.distributed.faults import Injector
 from seatrial.protocol import Kind
@@ -126,6 +127,8 @@ class Lifecycle:
         self.stop_requested = StopVote()
         self._until_the_verdict.callback(self.stop_requested.close)
         self._until_the_verdict.enter_context(_frozen_heap())
+        if self.world.device != CPU:  # Setting up leaves blocks the size of every shard, which no activation fits.
+            torch.accelerator.empty_cache()
         self._watchdog.beat(after_step)
         runtime.barrier()
         self.history.restart_clock(after_step)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base.files import write_atomically
-from seatrial.distributed.runtime import barrier, from_rank_zero, gather, world
+from seatrial.distributed.runtime import barrier, from_rank_zero, reduced, world
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,11 @@ def find_sharing(folder: Path) -> Sharing:
     # Opening, unlike listing, gets past a network file system's cached view of the folder.
     sees_first = os.path.exists(folder / f".{token}-0")
     writers = [0] if sees_first else [int(path.name.rpartition("-")[2]) for path in folder.glob(f".{token}-*")]
-    sightings = gather(sees_first)
+    strangers = reduced(lambda hosts: list(dict.fromkeys(filter(None, hosts))), None if sees_first else here.host)
     marker.unlink(missing_ok=True)
     barrier()
     for each in made:
         with contextlib.suppress(OSError):  # A run that is refused leaves nothing.
             each.rmdir()
     barrier()
-    strangers = (host for host, sees in zip(here.hosts, sightings, strict=True) if not sees)
-    return Sharing(min(writers, default=here.rank) == here.rank, list(dict.fromkeys(strangers)))
+    return Sharing(min(writers, default=here.rank) == here.rank, strangers)

@@ -135,6 +135,8 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
 
   srun=(srun --ntasks-per-node=1 --cpu-bind=none)
   [[ ! -d /opt/sagemaker_cluster ]] || srun+=(--auto-resume=1)
+  # srun would take these for options, though they count the job's tasks, or those of a step that submitted it.
+  unset "${!SLURM_NTASKS@}" SLURM_NPROCS "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_PER_@}"
   # One `seatrial launch` a node starts that node's ranks. pyxis drops the image's PATH.
   exec "${srun[@]}" "${inside[@]}" /opt/seatrial/bin/seatrial run fsdp "${arguments[@]}"
 fi

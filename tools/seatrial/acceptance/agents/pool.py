@@ -19,11 +19,11 @@ from seatrial.acceptance.agents import messages
 from seatrial.acceptance.hosts.survey import place_name, unnamed_hosts
 from seatrial.acceptance.measurements import Lost, Named, Rank, Record, Restarted
 from seatrial.base.console import some, tell
-from seatrial.base.errors import Failure
+from seatrial.base.errors import Failure, UsageError
 from seatrial.base.secrets import redact
 from seatrial.cluster import network
 from seatrial.cluster.ranks import LOOPBACK
-from seatrial.launch.link import NO_SECRET, Link, Listener, own_addresses
+from seatrial.launch.link import NO_SECRET, Link, Listener
 from seatrial.launch.placement import HERE
 from seatrial.launch.recovery import bad_hosts
 from seatrial.launch.session import Session, Task
@@ -55,7 +55,7 @@ def agents_task(
     if _is_alone(session):
         addresses = [LOOPBACK]
     else:
-        addresses = [rendezvous.master] if rendezvous else own_addresses(session.system.machine.hostname, hosts[-1])
+        addresses = [rendezvous.master] if rendezvous else session.system.addresses_from(hosts[-1])
     if rendezvous:
         port, token = rendezvous.port + 1, NO_SECRET  # The survey meets on the platform's own port.
     words = (rendezvous.node_rank if rendezvous else 0, ",".join(probes), patience, port, *addresses)
@@ -81,6 +81,7 @@ class AgentPool:
         self.steps = 0
         self._ranks: dict[Link[messages.FromAgent], Rank] = {}
         self._strikes: collections.Counter[str] = collections.Counter()
+        self._was_refused = False
         self._next_inspection = 0.0
         port = self._rendezvous.port + 1 if self._rendezvous else 0
         self._listener: Listener[messages.FromAgent] = Listener(
@@ -144,6 +145,7 @@ class AgentPool:
     def forget_strikes(self) -> None:
         """Over days, unrelated mishaps of the scheduler would add up against good hosts."""
         self._strikes.clear()
+        self._was_refused = False
 
     def close(self, verdict: str, exit_code: int) -> None:
         """The other nodes' launchers end with this exit code."""
@@ -187,7 +189,11 @@ class AgentPool:
         culprits = bad_hosts(session, session.on(hosts), Failure("", hosts=suspects))
         if ending.kind is Kind.USAGE and len(culprits) in (0, len(hosts)):
             raise ending
-        if not culprits:
+        if ending.kind is Kind.LAUNCHER and not (culprits or suspects):  # It started no rank, and no host is at fault.
+            if self._was_refused:
+                raise UsageError(f"every host runs a step alone, but not all together: {ending.message}")
+            self._was_refused = True
+        elif not culprits:
             self._strikes.update(suspects or hosts)
             culprits = [host for host in suspects or hosts if self._strikes[host] > 1]
         for host in culprits:

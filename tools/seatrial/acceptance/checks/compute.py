@@ -23,7 +23,7 @@ CPU_TIME = "CPU seconds a second"
 MEMORY = "GB/s of memory"
 _FLOOR_KEYS = {MEMORY: "memory_bandwidth"} | {f"{name} TFLOP/s": f"{name}_tflops" for name in ("fp32", "bf16", "fp16")}
 # Relative to the same sums in fp64. Rounding stays below a fifth of these.
-_ROUNDING = {"fp32": 2e-5, "bf16": 3e-2, "fp16": 5e-3, "exact": 0.0}
+ROUNDING = {"fp32": 2e-5, "bf16": 3e-2, "fp16": 5e-3, "exact": 0.0}
 _MARGIN_OF_A_CPUS_SPEED = 0.16  # It depends on what the neighbouring cores do, which its share of time does not.
 _SHARE_OF_MEMORY_RATE = 0.5
 _WINDOWS, _QUICK_WINDOWS = 24, 3
@@ -35,7 +35,7 @@ class Work(msgspec.Struct, frozen=True, array_like=True):
     precision: str
     calls: int
     unsteady: int
-    """Results that differ from the first, in any bit."""
+    """Results that differ from the first: in any bit, unless the kernel adds in no fixed order."""
     digest: str
     error: float
     """Of the whole first result."""
@@ -44,7 +44,7 @@ class Work(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_rounding(self) -> bool:
-        return self.error <= _ROUNDING[self.precision]
+        return self.error <= ROUNDING[self.precision]
 
     def describe_fault(self, name: str) -> str:
         if not self.unsteady:

@@ -4,6 +4,8 @@
 
 import collections
 import itertools
+import random
+from collections.abc import Iterable
 
 import msgspec
 
@@ -18,6 +20,8 @@ from seatrial.results.findings import Component, Finding
 from seatrial.results.result import SKIP, Check
 
 _SWEEPS = 2
+# Linux's table of neighbours holds 1,024 hosts (gc_thresh3), and beyond that it drops packets to new ones.
+MOST_PEERS = 512
 _EXPECTED = "small and full-sized packets to arrive"
 
 
@@ -28,10 +32,35 @@ class Reach(Request[dict[str, bool]], frozen=True):
     reading = dict[str, bool]
     seconds: float
     contacts: dict[str, tuple[str, int]] = {}
+    most_peers: int | None = None
 
     def for_the_record(self) -> "Reach":
         """Every host's line would list every other."""
         return msgspec.structs.replace(self, contacts={})
+
+
+class Ring:
+    """Which hosts visit each other: all, or else those at some distances round a ring, which are drawn once."""
+
+    def __init__(self, hosts: Iterable[str], most_peers: int | None) -> None:
+        self._hosts = sorted(hosts)
+        self._places = {host: place for place, host in enumerate(self._hosts)}
+        count = len(self._hosts)
+        self._distances = set(range(1, count))
+        if most_peers and count - 1 > most_peers:
+            drawn = random.Random(count).sample(range(1, (count + 1) // 2), most_peers // 2)
+            self._distances = {*drawn, *(count - distance for distance in drawn)}
+
+    @property
+    def peer_count(self) -> int:
+        return len(self._distances)
+
+    def peers_of(self, host: str) -> list[str]:
+        """Those next to it first, so that the hosts do not all begin with the same one."""
+        return [self._hosts[(self._places[host] + each) % len(self._hosts)] for each in sorted(self._distances)]
+
+    def are_peers(self, pair: HostPair) -> bool:
+        return (self._places[pair[1]] - self._places[pair[0]]) % len(self._hosts) in self._distances
 
 
 def measure(measurer: Measurer) -> None:
@@ -42,7 +71,7 @@ def measure(measurer: Measurer) -> None:
             return
         measurer.cluster.await_ready(min(measurer.seconds_left, measurer.plan.patience))
         contacts = {host: measurer.cluster.contact(Rank(host)) for host in evidence.hosts}
-        request = Reach(4 + len(contacts) / 200, contacts)
+        request = Reach(4 + len(contacts) / 200, contacts, MOST_PEERS)
         limit = request.seconds + measurer.fleet.join_pair + measurer.plan.patience
         measurer.run([(Rank(host),) for host in contacts], request, limit, is_resumable=False)
         measurer.round += 1
@@ -53,12 +82,17 @@ def judge(evidence: Evidence) -> list[Judgement]:
         return [Judgement(Check("reach", SKIP, "there is only one host"))]
     missed = [_missed(evidence, sweep) for sweep in sweeps]
     lasting = {pair: small for pair, small in missed[1].items() if pair in missed[0]} if len(missed) > 1 else {}
-    findings = name_faults(evidence.hosts, lasting)
+    latest = sweeps[-1] if sweeps else []
+    ring = Ring(
+        [each.ranks[0].host for each in latest] or evidence.hosts, latest[0].request.most_peers if latest else None
+    )
+    findings = name_faults(evidence.hosts, lasting, ring)
     guilty = {host for finding in findings for host in finding.hosts}
     passing = [pair for each in missed for pair in each if pair not in lasting and guilty.isdisjoint(pair)]
     unexplained = [pair for pair in (missed[0] if len(missed) == 1 else lasting) if guilty.isdisjoint(pair)]
     unsound = dict.fromkeys(map(Rank, itertools.chain(guilty, *unexplained)), "")
-    good = f"each of {len(evidence.hosts)} hosts reaches every other, with full-sized packets too"
+    others = "every other" if ring.peer_count >= len(evidence.hosts) - 1 else f"{ring.peer_count} others"
+    good = f"each of {len(evidence.hosts)} hosts reaches {others}, with full-sized packets too"
     rows = judge_apart(evidence, "reach", list(itertools.chain(*sweeps)), unsound, findings, good)
     paths = some((f"from {source} to {target}" for source, target in passing), 4)
     events = [Finding(Component.LINK, f"the way {paths}", "packets did not arrive", _EXPECTED, "")] if passing else []
@@ -83,14 +117,15 @@ def _missed(evidence: Evidence, sweep: list[Outcome[dict[str, bool]]]) -> dict[H
     }
 
 
-def name_faults(hosts: list[str], missed: dict[HostPair, bool]) -> list[Finding]:
+def name_faults(hosts: list[str], missed: dict[HostPair, bool], ring: Ring) -> list[Finding]:
     """`missed` is by sender and receiver."""
     bad: dict[HostPair, str] = {}
     for (source, target), small in missed.items():
         what = "full-sized packets vanish" if small else "nothing gets through"
         bad.setdefault((min(source, target), max(source, target)), f"{what} from {source} to {target}")
     partners = collections.Counter(host for pair in bad for host in pair)
-    cut_off = [host for host in hosts if partners[host] == len(hosts) - 1]
+    present = set(hosts)
+    cut_off = [host for host in hosts if partners[host] and partners[host] == len(present & {*ring.peers_of(host)})]
     if len(hosts) - len(cut_off) < 2:  # No sound pair is left to show that the fault is theirs.
         cut_off = []
     action = "Check its firewall, and that its MTU and its switch port's agree."
@@ -101,13 +136,13 @@ def name_faults(hosts: list[str], missed: dict[HostPair, bool]) -> list[Finding]
         findings.append(Finding(Component.NIC, host, evidence, _EXPECTED, action, [host], witnesses))
     rest = {pair: what for pair, what in bad.items() if not set(pair) & set(cut_off)}
     involved = sorted({host for pair in rest for host in pair})
-    good = (pair for pair in itertools.combinations(involved, 2) if pair not in bad)
+    good = (pair for pair in itertools.combinations(involved, 2) if pair not in bad and ring.are_peers(pair))
     return findings + attribute(rest, good, _EXPECTED, is_outage=True, switches={})
 
 
 REACH = Procedure(
     "reach",
-    "Every host reaches every other over TCP, with small packets and with full-sized ones.",
+    f"Every host reaches every other, or {MOST_PEERS} of them, over TCP, with small packets and with full-sized ones.",
     measure,
     judge,
     ["reach"],

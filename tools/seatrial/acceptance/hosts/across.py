@@ -38,11 +38,17 @@ def _names(facts: dict[str, Facts]) -> Check:
         (name if name in unknown else host, f"{host} maps {name} to {address or 'nothing'}")
         for host, own in facts.items()
         for name, address in own.get("addresses", {}).items()
-        if address is None or is_loopback(address)
+        if (is_loopback(address) if address else not _needs_no_name(facts.get(name, own)))
     ]
     fix = "Correct /etc/hosts or DNS there. Until then, other programs need GLOO_SOCKET_IFNAME set."
     detail = f"{some(text for _, text in wrong)}. {fix}" if wrong else "all resolve, and none to loopback"
+    if not wrong and (nameless := [host for host, own in facts.items() if _needs_no_name(own)]):
+        detail = f"the scheduler has the addresses of {some(nameless)}, whose names do not resolve"
     return Check.of("names", not wrong, detail, (host for host, _ in wrong))
+
+
+def _needs_no_name(facts: Facts) -> bool:
+    return "listed_address" in facts
 
 
 def _port(facts: dict[str, Facts], port: int) -> Check:

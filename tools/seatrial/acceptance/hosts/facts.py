@@ -52,7 +52,7 @@ def collect(marker: str, seconds: float, *, with_torch: bool = True) -> Facts:
         "cores": min(machine.cores, int(max(1, machine.cpu_quota or machine.cores))),
         "memory": min(cpus.memory_limit(), psutil.virtual_memory().available),
         "shm": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
-        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "most_open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
         "locked_memory": -1 if _may_lock_any_amount() else resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
         "folder": os.getcwd(),
         "free": shutil.disk_usage(".").free,

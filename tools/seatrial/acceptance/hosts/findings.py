@@ -15,6 +15,7 @@ from seatrial.acceptance.hosts.health.record import Health
 from seatrial.base.console import size_text, some
 from seatrial.cluster.nccl import training_nics
 from seatrial.cluster.network import interface_mistake
+from seatrial.cluster.open_files import too_few_files
 from seatrial.cluster.ports import Nic
 from seatrial.cluster.schedulers import SCHEDULERS, Scheduler
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check, severity
@@ -26,13 +27,13 @@ _ABSENT = "absent"
 """The host has no such part."""
 
 
-def judge_hosts(facts: dict[str, Facts]) -> list[Check]:
-    """One check a topic, with the hosts that share a finding named together."""
+def judge_hosts(facts: dict[str, Facts], ranks: int = 1) -> list[Check]:
+    """One check a topic, with the hosts that share a finding named together. `ranks` is the job's size."""
     checks = []
     for topic, judge in _TOPICS.items():
         hosts_by_finding: dict[tuple[str, str], list[str]] = {}
         for host, own in facts.items():
-            for finding in judge(own):
+            for finding in judge(own | {"job_ranks": ranks}):
                 hosts_by_finding.setdefault(finding, []).append(host)
         problems = {finding: hosts for finding, hosts in hosts_by_finding.items() if finding[0] in (WARN, FAIL)}
         status, detail = max(
@@ -155,9 +156,11 @@ def _trains_over_rdma(facts: Facts) -> bool:
 
 
 def _limits(facts: Facts) -> Findings:
-    files, locked = facts["open_files"], facts["locked_memory"]
-    if 0 <= files < 1024:
-        yield WARN, f"only {files} files may be open, and each peer takes a socket. Run ulimit -n 65536."
+    # Measurements of release 0.3.0 have only the soft limit, which each rank raises.
+    files, locked = facts.get("most_open_files"), facts["locked_memory"]
+    if files is not None and files >= 0 and (cause := too_few_files(files, facts["job_ranks"])):
+        yield FAIL, cause
+    files = facts["open_files"] if files is None else files
     if _trains_over_rdma(facts) and 0 <= locked < _GIB:
         fix = "Run ulimit -l unlimited, or give the container the capability IPC_LOCK."
         yield FAIL, f"only {size_text(locked)} of memory may be locked, and RDMA needs more. {fix}"

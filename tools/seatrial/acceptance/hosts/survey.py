@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from seatrial.acceptance.hosts import probe, rendezvous
@@ -113,9 +113,11 @@ class Survey:
         now = round(time.monotonic() - self._began, 2)
         self._record(Measured(request.probe, raw(request), self._round, now, (Rank(host),), readings, failure))
 
-    def _note_launch(self, request: Request[Facts], attempt: Attempt) -> list[str]:
-        """Returns the hosts that answered."""
+    def _note_launch(self, request: Request[Facts], attempt: Attempt, addresses: Mapping[str, str] = {}) -> list[str]:
+        """Returns the hosts that answered. `addresses` are the scheduler's, for hosts whose names do not resolve."""
         answers = {attempt.hosts[rank]: facts for rank, facts in probe.read_answers(attempt.output).items()}
+        for host in answers.keys() & addresses.keys():
+            answers[host]["listed_address"] = addresses[host]
         for host in attempt.hosts:
             why = attempt.failure.message if attempt.failure else "it printed nothing"
             self._note(request, host, answers.get(host, why))
@@ -137,8 +139,11 @@ class Survey:
             heard.update(self._note_launch(request, attempt))
         if len(hosts := [host for host in hosts if host in heard]) > 1:
             port, seconds = master_port(session.system.env, os.getpid()), _RENDEZVOUS_SECONDS + len(hosts) / 50
-            words = ("meet", str(min(timeout, seconds)), hosts[0], str(port), str(len(hosts) - 1))
-            self._note_launch(Meet(port), session.run(self._task(session.on(hosts), seconds + timeout, words)))
+            addresses = session.system.scheduler.addresses(hosts)
+            master = addresses.get(hosts[0], hosts[0])
+            words = ("meet", str(min(timeout, seconds)), master, str(port), str(len(hosts) - 1))
+            attempt = session.run(self._task(session.on(hosts), seconds + timeout, words))
+            self._note_launch(Meet(port), attempt, addresses)
         return [host for host in everyone if host not in heard]
 
     def _task(self, placement: Placement, seconds: float, words: tuple[str, ...]) -> Task:
@@ -148,9 +153,11 @@ class Survey:
         """A platform started this on every node, and node 0 collects their facts."""
         timeout, hostname, name = self._timeout, self._request.launched_from, node_name()
         own = collect(marker, timeout, with_torch=self._with_torch) | {"host": name, "node": where.node_rank}
+        addresses = self._session.system.scheduler.addresses([name])
+        listed = {"listed_address": addresses[name]} if addresses else {}
         if where.node_rank:
             await_name(where.master, timeout)
-            own |= rendezvous.look_up([where.master, hostname])
+            own |= rendezvous.look_up([where.master, hostname]) | listed
 
             def report(first_marker: str) -> Facts:
                 return own | {"sees_marker": Path(first_marker).exists()}
@@ -164,7 +171,7 @@ class Survey:
             return []
         visitors = rendezvous.serve(where.port, where.nodes - 1, timeout, marker) if where.nodes > 1 else []
         await_name(where.master, _RENDEZVOUS_SECONDS)
-        own |= rendezvous.look_up([where.master, hostname]) | {"clock_offset": 0.0}
+        own |= rendezvous.look_up([where.master, hostname]) | listed | {"clock_offset": 0.0}
         hosts = unnamed_hosts(self._session.placement)
         reports = {each["node"]: each for each in (*visitors, own) if 0 <= each["node"] < where.nodes}
         for node in sorted(reports):

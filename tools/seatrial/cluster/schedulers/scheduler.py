@@ -36,6 +36,8 @@ class Scheduler:
     """Ranks that each host has room for, where that was stated."""
     cpus_per_node: int | None = None
     tasks_per_node: int | None = None
+    gpus: dict[str, int] = field(default_factory=dict)
+    """That the job holds on each host, where `for_launcher` has asked."""
 
     @classmethod
     def detect(cls, env: Env, hostname: str) -> "Scheduler | None":
@@ -80,6 +82,10 @@ class Scheduler:
         """The variables that look like settings of the user's, but are its own defaults."""
         return []
 
+    def for_launcher(self, nodes: int | None) -> "Scheduler":
+        """The job as a launcher must see it, with an `env` that does not mislead. `nodes` is the user's option."""
+        return self
+
     def job_facts(self) -> JobContext:
         """What no variable tells a job. The launcher asks once, and passes it on."""
         return JobContext()
@@ -99,8 +105,12 @@ class Scheduler:
         """Whether the job is known to have asked for GPUs, rather than got them with its nodes."""
         return False
 
-    def is_interactive_shell(self) -> bool:
-        return False
+    def addresses(self, hosts: list[str]) -> dict[str, str]:
+        """Of those whose names do not resolve here, where it knows another way to them."""
+        return {}
+
+    def address_of(self, host: str) -> str:
+        return self.addresses([host]).get(host, host)
 
     def in_rank_order(self, hosts: list[str]) -> list[str]:
         """`hosts` in the order in which the launcher will number their ranks."""
@@ -109,6 +119,14 @@ class Scheduler:
     def command_line(self, step: Step) -> list[str]:
         """The words to put before a command, so that `launcher` runs it."""
         return mpiexec_line(step)
+
+    def launcher_environment(self, env: Env, step: Step | None) -> dict[str, str]:
+        """`env`, for `launcher` to run that step, or the guard."""
+        return dict(env)
+
+    def refusal_in(self, output: str, *, has_ended: bool) -> str | None:
+        """Why it would not start a step, if that is what `launcher` printed. No host is at fault for that."""
+        return None
 
     def lost_hosts(self, hosts: list[str]) -> list[str]:
         """Those of `hosts` that it has taken from the job."""

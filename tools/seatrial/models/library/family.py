@@ -33,7 +33,8 @@ LIBRARY = Family(
     has=lambda shape: isinstance(shape, LibraryShape),
     build=LibraryModel,
     parts=_parts,
-    activations=lambda shape, layout: replace(activations(shape, layout), has_all_logits=True),
+    # Its models write their norms out in plain operators.
+    activations=lambda shape, layout, _: replace(activations(shape, layout, "plain"), has_all_logits=True),
     read_config=read_config,
     write_config=_write_config,
     initialise=weights.initialise,

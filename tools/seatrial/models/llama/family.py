@@ -5,7 +5,7 @@
 import functools
 
 from seatrial.distributed.layout import Layout
-from seatrial.models.family import Activations, Family, Parts, Split
+from seatrial.models.family import Activations, Family, Kernels, Parts, Split
 from seatrial.models.llama import config
 from seatrial.models.llama.context_parallel import context_sizes, split_context
 from seatrial.models.llama.model import Llama
@@ -20,15 +20,22 @@ def parts(model: Llama) -> Parts:
     return Parts(blocks, blocks, blocks, model.embed_tokens if model.lm_head else None, model.lm_head)
 
 
-def activations(shape: Shape, layout: Layout, feed_forwards: int = 1) -> Activations:
+def activations(shape: Shape, layout: Layout, kernels: Kernels, feed_forwards: int = 1) -> Activations:
     """`feed_forwards` are those that one token goes through."""
-    width, kv, inner = shape.hidden_width, shape.kv_heads * shape.head_width, feed_forwards * shape.intermediate_size
-    stream = width / (layout.tp if layout.sequence_parallel else 1)
-    return Activations(
-        block=6 * stream + (3 * width + 2 * kv + 4 * inner) / layout.tp,
-        costly=(1 + feed_forwards) * width + (2 * width + 2 * kv + 2 * inner) / layout.tp,
-        block_input=stream,
-    )
+    width, inner = shape.hidden_width, feed_forwards * shape.intermediate_size / layout.tp
+    stream = width / layout.tp if layout.sequence_parallel else width
+    attention = (2 * width + 2 * shape.kv_heads * shape.head_width) / layout.tp  # Queries, keys, values and the result.
+    if layout.cp > 1:  # Each is also there as it arrived, and in its new order.
+        attention *= 3
+    block = 2 * stream + 2 * width + attention + 4 * inner
+    costly = (1 + feed_forwards) * width + attention + 2 * inner
+    if kernels == "plain":
+        block += 3 * stream
+    if kernels == "compiled" and layout.cp == 1:
+        block, costly = block - inner, costly - width
+    if layout.tp > 1:  # The whole of what the ranks have exchanged for the products.
+        costly += width
+    return Activations(block, costly, block_input=stream)
 
 
 LLAMA = Family(

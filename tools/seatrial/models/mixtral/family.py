@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from seatrial.distributed.layout import Layout
-from seatrial.models.family import Activations, Config, Parts, Split
+from seatrial.models.family import Activations, Config, Kernels, Parts, Split
 from seatrial.models.llama import config as llama_config
 from seatrial.models.llama import family as llama
 from seatrial.models.llama.context_parallel import context_sizes
@@ -26,9 +26,9 @@ def _parts(model: Mixtral) -> Parts:
     return replace(dense, compiled=attention, recomputed_selectively=[*attention, *experts.values()], experts=experts)
 
 
-def _activations(shape: Shape, layout: Layout) -> Activations:
-    """For a router that chooses evenly."""
-    dense = llama.activations(shape, layout, shape.experts_per_token)
+def _activations(shape: Shape, layout: Layout, kernels: Kernels) -> Activations:
+    """For a router that chooses evenly. The experts are not compiled."""
+    dense = llama.activations(shape, layout, "fused" if kernels == "compiled" else kernels, shape.experts_per_token)
     routed, norms = shape.experts_per_token * shape.hidden_width, 5 * shape.hidden_width
     return replace(dense, block=dense.block + 3 * routed, costly=dense.costly + 2 * routed + norms)
 
