@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.acceptance.checks.compute import ROUNDING, Work
 from tests.acceptance.hosts import alarms, on_hosts
 from tests.simulated import HERE, with_devices, with_nvml
-from tests.support import script, seatrial
+from tests.support import result_of, script, seatrial
 
 SMALL = 32 << 20
 SIMULATED_HOST = f"""
@@ -63,6 +64,34 @@ def test_a_fault_under_load_reaches_the_certificate_and_sockets_everywhere_blame
         )
     page = html.unescape(Path("out/certificate.html").read_text())
     assert "GPU 1 on wren1 (serial 1651)" in page and "Xid 79" in page and "96.00.74.00.0D" in page
+
+
+ATTENTION_OF_TRAINING = """
+import os, runpy, sys
+sys.path.append(os.environ["SIMULATED"])
+runpy.run_path(os.environ["SIMULATED"] + "/sitecustomize.py")
+if "seatrial.probes.agent" in sys.orig_argv[:3]:
+    import itertools, torch, torch.nn.functional as F
+    attend, calls = F.scaled_dot_product_attention, itertools.count()
+    def in_no_fixed_order(queries, *rest, **options):
+        if queries.requires_grad and not torch.are_deterministic_algorithms_enabled():
+            is_faulty = os.environ["LOCAL_RANK"] == "1" and next(calls) == 2
+            queries.register_hook(lambda gradient: gradient * (2 if is_faulty else 1 + 0.004 * os.urandom(1)[0] / 255))
+        return attend(queries, *rest, **options)
+    F.scaled_dot_product_attention = in_no_fixed_order
+"""
+
+
+def test_the_attention_that_training_takes_may_differ_by_rounding_and_by_no_more():
+    """As cuDNN's does, this kernel gives other last bits each time. On one device, one gradient is wrong."""
+    site = script("site/sitecustomize.py", ATTENTION_OF_TRAINING).parent
+    env = with_devices(2, SIM_MEMORY=SMALL, SIMULATED=HERE) | {"PYTHONPATH": site}
+    seatrial("test", "-n2", "--only=compute", "--output_dir=out", env=env, code=1)
+    records = [json.loads(line) for line in Path("out/measurements.jsonl").read_text().splitlines()]
+    firsts = [each for each in records if each.get("probe") == "load" and each["round"] == 0]
+    works = {each["ranks"][0][1]: Work(*each["readings"][0]["works"]["attention as in training"]) for each in firsts}
+    assert [works[rank].unsteady for rank in (0, 1)] == [0, 1] and works[0].error < ROUNDING["bf16"] / 4
+    assert result_of("out")["by_name"]["compute"]["status"] == "FAIL"
 
 
 def test_nccls_warnings_are_quoted_from_the_users_own_file():

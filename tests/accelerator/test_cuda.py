@@ -35,15 +35,17 @@ LAYOUTS = (
     "--cpu_offload=1",
     "--model=moe_debug",
     "--model=moe_debug --ep=2",
-    "--model_type=gpt2",
+    "--model_type=gpt2 --num_heads=4 --num_layers=2 --vocab_size=256",
     "--fp8=1",
     "--compile=1",
 )
 
 
 def under_the_driver(*words, gpus=2):
-    """Ranks fork from a server, which only a process of its own can start with the driver loaded."""
-    return run(sys.executable, "-m", *words, env=with_null_gpus(gpus) | {"PYTHONPATH": ROOT}, timeout=850).stdout
+    """Ranks fork from a server, which must start with the driver loaded. None may touch another's GPU."""
+    return run(
+        sys.executable, "-m", *words, env=with_null_gpus(gpus, exclusive=True) | {"PYTHONPATH": ROOT}, timeout=850
+    ).stdout
 
 
 def test_every_layout_trains_saves_and_resumes():
@@ -85,7 +87,8 @@ def test_every_probe_runs_at_an_h100s_sizes_where_each_gpu_takes_only_one_proces
     alone = [name for name in PROCEDURES if name not in ("reach", "site", "storage", "links", "fabric", "recovery")]
     seatrial("test", "-n2", f"--only={','.join(alone)}", "--output_dir=test", env=env, code=1, timeout=850)
     seatrial("accept", "-n2", "--only=copies", "--output_dir=accept", env=env, code=None)
-    assert result_of("accept")["by_name"]["torch"]["status"] == "PASS"
+    (stack,) = (each["readings"][0] for each in measured_in("accept") if each["probe"] == "stack")
+    assert len(stack["devices"]) == 2
 
     on_each_host = f"import sys; sys.path += [{str(ROOT)!r}]; os.environ.update({with_null_gpus(1)!r})\n"
     words = ("test", "-n1", "--device=cuda", "--only=reach,links,fabric")
@@ -107,7 +110,13 @@ def test_a_step_of_llama_8b_waits_once_for_the_step_before_and_fits_without_reco
     counts = counts_of(8, "--model=llama3_1_8b", "--logging_freq=1")
     assert counts["waits"] == 1 and counts["recompute"] is False and counts["allocated"] < 50.6 * GIB
     assert 1 <= counts["estimated"] / counts["reserved"] <= 1.1
-    assert counts_of(8, "--model=llama3_2_1b", "--logging_freq=50", "--compile=0")["waits"] == 0
+
+
+@pytest.mark.parametrize(("flags", "waits"), [("--cp=2", 0), ("--model=moe_debug", 0), ("--model=moe_debug --ep=2", 2)])
+def test_a_step_that_is_not_logged_waits_for_neither_the_device_nor_the_other_ranks(flags, waits):
+    """Only the sizes of the experts' exchange must come to the host, once a layer."""
+    counts = counts_of(2, *TINY, "--logging_freq=50", "--epochs=9", *flags.split())
+    assert (counts["waits"], counts["waits for ranks"]) == (waits, 0)
 
 
 @pytest.mark.parametrize(

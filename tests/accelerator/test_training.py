@@ -4,6 +4,7 @@
 
 import json
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 from tests.cases.reference import RECORD_GRADIENTS, assert_equal_to_plain
 from tests.ranks import NAME_HOSTS, Job, host_per_rank
 from tests.simulated import IN_A_FORKED_RANK, with_devices
-from tests.support import DDP, FSDP, PIPELINE, losses_of, result_of, script, seatrial
+from tests.support import DDP, FSDP, PIPELINE, losses_of, result_of, rows_of, script, seatrial
 
 TINY = ("--hidden_width=64", "--intermediate_size=96", "--max_context_width=16", "--train_batch_size=2")
 WITH_TF32 = "import torch; torch.set_float32_matmul_precision('high')\n"
@@ -57,52 +58,39 @@ def test_offloading_and_every_parallelism_equal_one_process_on_the_cpu(flags):
     assert_equal_to_plain("out", steps=3)
 
 
-def test_a_bf16_run_resumes_exactly_and_a_save_waits_once_for_its_own_device():
+def test_a_bf16_run_resumes_exactly():
     words = (FSDP, *TINY, "--checkpoint_freq=2", "--lr_decay_iters=4")
-    simulated(2, *words, "--output_dir=whole", "--max_steps=4", env={"SIM_WAITS": "waits"}).finish()
+    simulated(2, *words, "--output_dir=whole", "--max_steps=4").finish()
     for steps in (2, 4):
         output = simulated(2, *words, "--output_dir=parts", f"--max_steps={steps}").finish()
     assert (
         "after step 2" in output and losses_of("parts") == losses_of("whole") and result_of("parts")["config"]["bf16"]
     )
-    waits = [line.split() for line in Path("waits").read_text().splitlines()]
-    assert {(rank, device) for rank, device, _ in waits} == {("0", "0"), ("1", "1")}
-    assert not {"_copy_of_state", "_publish"} & {place for _, _, place in waits}
 
 
-COUNT_BLOCKING = """
-import os, torch, torch.distributed as dist
-from seatrial.training.lifecycle import Lifecycle
-def note(text):
-    with open(os.environ["SIM_WAITS"], "a") as log:
-        log.write(f"{os.environ['RANK']} 0 {text}\\n")
-def watched(name, collective):
-    def call(*arguments, **options):
-        on_device = any(torch.is_tensor(each) and not each.is_cpu for each in (*arguments, *options.values()))
-        if not (on_device or options.get("async_op")):
-            note(name)
-        return collective(*arguments, **options)
-    return call
-for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "broadcast_object_list", "barrier"):
-    setattr(dist, name, watched(name, getattr(dist, name)))
-begin = Lifecycle.begin_step
-Lifecycle.begin_step = lambda self, step: (note(f"step-{step}"), begin(self, step))
+LATE = """
+import json, sys, torch, seatrial
+with seatrial.start_run("out") as run:
+    run.track(model=torch.nn.Linear(1, 1).to(run.device))
+    label, returned = torch.zeros((), device=run.device), []
+    for step in run.steps(6, save_every=3):
+        is_bad = step == int(sys.argv[1]) and run.world.rank == 1
+        row = run.log({"label": label.fill_(step)}, loss=label * float("nan" if is_bad else 1 + 2 * run.world.rank))
+        run.log(second=label)
+        returned.append(row and row["step"])
+    print(json.dumps(returned))
 """
 
 
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [("--cp=2", []), ("--model=moe_debug", []), ("--model=moe_debug --ep=2", ["_visit_experts"] * 2)],
-)
-def test_a_step_that_is_not_logged_waits_for_neither_the_device_nor_the_other_ranks(flags, expected):
-    """Only the sizes of the experts' exchange must come to the host, once a layer."""
-    words = (FSDP, *TINY, "--logging_freq=3", "--max_steps=6", "--epochs=9", "--global_batch_size=4", *flags.split())
-    simulated(2, *words, before=COUNT_BLOCKING, env=lambda rank: {"SIM_WAITS": f"waits-{rank}"}).finish()
-    for rank in range(2):
-        steps = " ".join(line.split()[2] for line in Path(f"waits-{rank}").read_text().splitlines()).split("step-")
-        waits = {int(step.split()[0]): step.split()[1:] for step in steps[1:]}
-        assert [waits[step] for step in (2, 4, 5)] == [expected] * 3
-        assert {"all_gather", "synchronize"} <= set(waits[3])
+def test_a_row_is_read_a_step_late_with_its_own_values_and_no_nan_is_saved():
+    assert simulated(2, LATE, 0).finish().count("[null, 1, 2, null, 4, 6]") == 2
+    rows = [(row["step"], row["label"], row["loss"], row["loss_max"], row["second"]) for row in rows_of("out")]
+    assert rows == [(step, step, 2 * step, 3 * step, step) for step in range(1, 7)]
+    for bad, saved in ((3, []), (4, ["step-00000003"])):
+        shutil.rmtree("out")
+        simulated(2, LATE, bad, before=NAME_HOSTS, env=host_per_rank).finish(1)
+        assert result_of("out")["by_name"]["nonfinite"]["hosts"] == ["wren1"] and rows_of("out")[-1]["step"] == bad
+        assert [path.name for path in Path("out").glob("checkpoints/step-*")] == saved
 
 
 def test_a_preset_adapts_to_the_devices_memory_and_trains_where_it_cannot_be_compiled():

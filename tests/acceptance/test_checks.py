@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from seatrial.acceptance.checks import PROCEDURES, collectives, compute
 from seatrial.acceptance.judging.soak import Soak
 from seatrial.probes import placement
-from seatrial.probes.operands import error_of_product
+from seatrial.probes.operands import drawn_rows, error_of_product, repeated_rows
 from seatrial.results.baseline import compare_speeds
 from seatrial.results.result import Check, Result
 from tests.acceptance.hosts import alarms, on_hosts
@@ -188,10 +188,12 @@ def test_bus_bandwidth_factors_are_those_of_nccl_tests():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_checksums_cover_every_row_and_column_of_a_product_and_allow_for_rounding(precision):
+def test_every_row_and_column_of_a_product_is_verified_and_rounding_is_allowed_for(precision):
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    left, right = torch.randn(2, 512, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
-    product, limit = (left.float() @ right.float()).to(dtype), compute._ROUNDING[precision]
+    left, right = drawn_rows(512, 512, 0).to(dtype), drawn_rows(512, 512, 1).to(dtype).T
+    whole_left, whole_right = (repeated_rows(each, 512, each.device).float() for each in (left, right.T))
+    product, limit = (whole_left @ whole_right.T).to(dtype), compute.ROUNDING[precision]
+    assert len(left) < 300 and error_of_product(left, right, product.roll(256, 0)) > limit
     assert error_of_product(left, right, product) < limit / 5
     for place, factor in (((511, ...), 1 + 4 * limit), ((..., 300), 1 + 4 * limit), ((7, 7), float("nan"))):
         spoilt = product.clone()

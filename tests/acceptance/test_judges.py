@@ -234,6 +234,16 @@ def test_what_cannot_be_reached_is_a_host_a_pair_or_a_partition():
     assert named([("a", "b")], "ab") == [("link", ["a", "b"])]
 
 
+@pytest.mark.parametrize("count", [2, 513, 514, 1025, 4096])
+def test_no_host_has_more_neighbours_than_an_arp_table_holds_and_one_that_is_cut_off_is_still_named(count):
+    hosts = [f"n{number}" for number in range(count)]
+    ring = reach.Ring(hosts, reach.MOST_PEERS)
+    peers = ring.peers_of("n1")
+    assert len(set(peers)) == min(count - 1, 512) and all("n1" in ring.peers_of(peer) for peer in peers[::50])
+    (finding,) = reach.name_faults(hosts, {(peer, "n1"): False for peer in peers}, ring)
+    assert finding.hosts == (["n1"] if count > 2 else ["n0", "n1"])
+
+
 def test_ports_are_read_from_sysfs_and_judged_by_growth_and_by_their_peers(tmp_path):
     """The tree is a stand-in: there is no InfiniBand or PCIe device here."""
 

@@ -131,14 +131,18 @@ def test_a_step_that_slurm_refuses_blames_no_host(lab):
 def test_hosts_whose_names_do_not_resolve_train_and_pass(lab):
     own_group = "import torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier()"
     training = f"{sys.executable} {DDP} --device=cpu --dataset=digits --total_epochs=1"
+    training += " --checkpoint_path={output_dir}/snapshot.pt"
     lines = (
         f'{OURS} launch -n1 {sys.executable} -c "{own_group}; import os; os._exit(0)"',
-        f"srun --ntasks-per-node=1 {training} --output_dir=plain",
-        f"srun --ntasks-per-node=1 {OURS} launch -n1 {training} --output_dir=a-launcher-each",
         f"{OURS} accept -n1 --device=cpu --only=reach,collectives --json --output_dir=accepted >accepted.json",
     )
-    code, output = in_shell(lab, "sbatch from a step", "--nodes=2 --nodelist=node[1-2]", " && ".join(lines))
-    assert code == 0, output
+    under_srun = (
+        f"srun --ntasks-per-node=1 {training} --output_dir=plain",
+        f"srun --ntasks-per-node=1 {OURS} launch -n1 {training} --output_dir=a-launcher-each",
+    )
+    for shell, each in {"sbatch from a step": lines, "sbatch": under_srun}.items():
+        code, output = in_shell(lab, shell, "--nodes=2 --nodelist=node[1-2]", " && ".join(each))
+        assert code == 0, output
     for folder in ("plain", "a-launcher-each", "accepted"):
         assert result_of(folder)["topology"]["hosts"] == ["node1", "node2"]
     checks = {each["name"]: each["status"] for each in json.loads(Path("accepted.json").read_text())["checks"]}

@@ -11,6 +11,7 @@ from seatrial.base.errors import Failure, UsageError
 from seatrial.base.flags import Parser
 from seatrial.cluster.machine import Machine
 from seatrial.cluster.mpiexec import mpi_flavour
+from seatrial.cluster.schedulers.slurm_job import read_holdings
 from seatrial.launch.attempt import Attempt
 from seatrial.launch.command import rank_line
 from seatrial.launch.options import LaunchOptions, add_launch_options, split_words
@@ -32,6 +33,23 @@ def plan(env, machine=None, mpi=None, **options):
     system, options = replace(system, mpi=system.mpi or mpi), LaunchOptions(**options)
     line = rank_line(system, options, place(system, options), ["python3", "train.py"])
     return system.site.name, shlex.join(line.words), line.env
+
+
+@pytest.mark.parametrize(
+    ("resources", "count"),
+    [
+        ("gpu:2(IDX:0-1)", 2),
+        ("gpu:h100:8(IDX:0-7),nvme(CNT:100)", 8),
+        ("gpu(IDX:0,2-3)", 3),
+        ("gpu:a100:1(IDX:0),gpu:a100_1g.5gb:2(IDX:4,6)", 3),
+        ("craynetwork:1,gpu:mi250x(CNT:4)", 4),
+        ("shard:4(0/8,4/8)", 0),
+        ("", 0),
+    ],
+)
+def test_a_jobs_gpus_are_read_in_each_form_that_scontrol_has(resources, count):
+    held = read_holdings(f"   NtasksPerN:B:S:C=0:0:*:*\n     Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES={resources}\n")
+    assert (held.gpus, held.tasks_per_node) == ({"n1": count, "n2": count}, None)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,12 @@ def pose_as_first_of(size):
     values.supply()
 
 
+def _waits_for_ranks():
+    """A vote is cast from another thread, and counted a step later."""
+    entered = runtime.tree().entered if runtime.is_set_up() else {}
+    return sum(count for topic, count in entered.items() if topic != "stop vote")
+
+
 def count_steps(steps=STEPS, more=dict):
     """`more` gives further figures at the end."""
     counts = []
@@ -47,7 +53,7 @@ def count_steps(steps=STEPS, more=dict):
     def note(optimizer, *_):
         if not isinstance(optimizer, torch.optim.Adam):  # But a container of them.
             return
-        counts.append(counters())
+        counts.append(counters() | {"waits for ranks": _waits_for_ranks()})
         if len(counts) < WARM_UP + steps:
             return
         means = {name: (counts[-1][name] - count) / steps for name, count in counts[WARM_UP - 1].items()}

@@ -2,8 +2,8 @@
 # SPDX-License-Identifier: MIT-0
 """A simulated accelerator with real values. It proves placement and logic: it has no streams, kernels or speed.
 
-SIM_DEVICES is their number, and SIM_MEMORY the bytes that each declares. SIM_WAITS names a file that logs every
-wait for a device. Products round as TF32 does wherever torch's own setting allows that.
+SIM_DEVICES is their number, and SIM_MEMORY the bytes that each declares. Products round as TF32 does wherever
+torch's own setting allows that.
 """
 
 import contextlib
@@ -15,10 +15,14 @@ import sim_collectives
 import sim_operators
 import torch
 import torch.utils._device
-from sim_operators import current_device, note_wait, set_device
+from sim_operators import current_device, set_device
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "Simulated accelerator"
+
+
+def _nothing_is_queued(*_):
+    pass
 
 
 class Stream:
@@ -26,7 +30,7 @@ class Stream:
         pass
 
     wait_stream = wait_event = __init__
-    synchronize = note_wait
+    synchronize = _nothing_is_queued
 
     def record_event(self, *_):
         return Event()
@@ -37,7 +41,7 @@ class Event:
         self._time = time.perf_counter()
 
     record = __init__
-    synchronize = note_wait
+    synchronize = _nothing_is_queued
 
     def wait(self, *_):
         pass
@@ -66,7 +70,7 @@ def _module():
         current_device=current_device,
         set_device=set_device,
         device=lambda _: contextlib.nullcontext(),
-        synchronize=note_wait,
+        synchronize=_nothing_is_queued,
         Stream=Stream,
         Event=Event,
         current_stream=lambda *_: stream,
@@ -92,7 +96,7 @@ def _replace_what_needs_native_hooks(module):
     vars(torch.accelerator).update(
         set_device_index=set_device,
         current_device_index=current_device,
-        synchronize=note_wait,
+        synchronize=_nothing_is_queued,
         current_stream=module.current_stream,
         max_memory_allocated=lambda *_: 0,
         empty_cache=lambda: None,

@@ -3,19 +3,14 @@
 """Tensors on `sim:N` whose memory is the host's. Each operator runs on CPU aliases of it, under CUDA's rules."""
 
 import functools
-import importlib.util
-import os
 import threading
-import traceback
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
-_PACKAGE = os.path.dirname(importlib.util.find_spec("seatrial").origin) + os.sep
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 _MAY_MIX_DEVICES = {"index", "index_put_", "_index_put_impl_", "_foreach_copy_"}
-_READ_BY_THE_HOST = {"_local_scalar_dense", "equal", "nonzero"}
 _FACTORS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2)}
 _thread = threading.local()
 _libraries = []  # Kernels last only as long as these do.
@@ -27,14 +22,6 @@ def set_device(device):
 
 def current_device():
     return getattr(_thread, "index", 0)
-
-
-def note_wait(*_):
-    """Logs that the host waits for the device. CUDA's current device is the thread's, and is 0 until it sets one."""
-    if path := os.environ.get("SIM_WAITS"):
-        ours = [frame.name for frame in traceback.extract_stack() if frame.filename.startswith(_PACKAGE)]
-        with open(path, "a") as log:
-            log.write(f"{os.environ.get('LOCAL_RANK')} {current_device()} {ours[-1] if ours else 'torch'}\n")
 
 
 def is_simulated(value):
@@ -84,8 +71,6 @@ def run_on_host(operator, *args, **kwargs):
     if name in _VIEWS:
         return operator._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
     device = _device_of(name, tree_leaves((args, kwargs)), kwargs.get("device"))
-    if name in _READ_BY_THE_HOST:
-        note_wait()
     aliased = {}
 
     def down(value):
@@ -132,8 +117,6 @@ def _as_tf32(tensor):
 
 
 def _copy(source, target, non_blocking=False):
-    if is_simulated(source) != is_simulated(target) and not non_blocking:
-        note_wait()
     on_host(target).copy_(on_host(source))
     return target
 

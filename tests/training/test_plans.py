@@ -63,7 +63,7 @@ def test_aws_flags_are_honoured_or_named():
 
 
 def test_presets_recompute_only_what_they_must():
-    lines = (f"--model=llama3_1_8b --world_size=32 --device_memory={size}" for size in (141, 64, 40))
+    lines = (f"--model=llama3_1_8b --world_size=32 --device_memory={size}" for size in (64, 48, 32))
     assert [planned(line).recompute for line in lines] == [False, "selective", True]
     assert planned("--model=llama3_1_8b --world_size=32 --device_memory=141 --activation_checkpointing=1").recompute
     for name in (name for name in preset_files() if find_preset(name).launch):

@@ -8,7 +8,6 @@ import contextlib
 import os
 import pickle
 import random
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from seatrial.cluster.schedulers import detect_scheduler, without_presets
 from seatrial.cluster.variables import Ranks
 from seatrial.distributed import cpu_tuning, flight_recorder
 from seatrial.distributed import device as devices
+from seatrial.distributed.leaving import end_groups
 from seatrial.distributed.rendezvous import (
     JobStore,
     Roll,
@@ -116,7 +116,7 @@ def join_job(device: str, timeout: float | None, *, may_idle_gpus: bool) -> int:
     flight_recorder.switch_on()
     atexit.register(_watchdog.stop)
     # Python runs these after the script's own exit handlers, which may use the group, or end it themselves.
-    weakref.finalize(dist, _end_group)
+    weakref.finalize(dist, end_groups)
     _spare_the_store(chosen, ranks.size)
     if not adopting:  # Otherwise the script's network, threads and allocator stay as it set them up.
         _prepare_for_groups(chosen, job_store, roll)
@@ -348,11 +348,4 @@ def cleanup() -> None:
     """Leave the job now. Otherwise that happens at exit."""
     if _watchdog is not None:
         _watchdog.stop()
-        _end_group()
-
-
-def _end_group() -> None:
-    """The script's own too. A thread of gloo's that still holds a tensor as Python shuts down aborts the process."""
-    # After an uncaught exception, the group may hold a collective that never ends.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()
+        end_groups()

@@ -66,6 +66,8 @@ class Estimate:
         block = (shape.block_parameters - others_experts) / layout.tp
         if self._plan.on_cpu:
             return (outside_blocks + 2 * block) * (self._width + 4)
+        # The experts are a few tensors of one size, whose buffers are used again and not split.
+        block -= 0.28 * shape.experts * shape.feed_forward_parameters / layout.ep / layout.tp
         head = shape.vocab_size * shape.hidden_width / layout.tp
         if self._numbers.has_all_logits:  # Such a model's embedding and head are gathered together.
             head = outside_blocks

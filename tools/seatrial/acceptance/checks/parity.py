@@ -62,7 +62,8 @@ def _compare(evidence: Evidence, outcome: Outcome[list[Compared]], limit: float)
     worst = 0.0
     for step, ranks in enumerate(zip(*outcome.readings, strict=True), 1):
         loss = statistics.fmean([each.loss for each in ranks if each.loss is not None] or [math.inf])
-        loss_error = abs(loss / statistics.median(each.expected_loss for each in ranks) - 1)
+        expected = statistics.median(each.expected_loss for each in ranks)
+        loss_error = abs(loss / expected - 1) if expected else math.inf  # Only a broken device gives zero.
         furthest = max(ranks, key=lambda each: each.gradient_error)
         worst = max(worst, loss_error, furthest.gradient_error)
         if worst <= limit:

@@ -118,7 +118,10 @@ class Slurm(Scheduler):
         held = read_holdings(self._ask_if_able("scontrol", "--details", "show", "job", self._exact_id) or "")
         if not held.gpus:
             return replace(self, env=env)
-        env["SLURM_GPUS_ON_NODE"] = str(max(held.gpus.values()))
+        for name in ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS"):
+            env.pop(name, None)
+        if most := max(held.gpus.values()):  # With none, the site may only have left them out of Slurm's books.
+            env["SLURM_GPUS_ON_NODE"] = str(most)
         return replace(self, env=env, gpus=held.gpus, tasks_per_node=held.tasks_per_node)
 
     def _has_launcher_on_each_node(self, nodes: int | None) -> bool:

@@ -36,7 +36,8 @@ def compare_with_unsplit(
         expected = {key: weight.grad for key, weight in reference.kept.items() if weight.grad is not None}
         worst = parity.worst_gradient(gradients, expected)
     errors = gather(worst)
-    limit, loss_error = parity.tolerance(world.device), abs(loss / expected_loss - 1)
+    limit = parity.tolerance(world.device)
+    loss_error = abs(loss / expected_loss - 1) if expected_loss else math.inf  # Only a broken device gives zero.
     wrong = [rank for rank, (error, _) in enumerate(errors) if error > limit]
     detail = (
         f"against the unsplit model, the loss is off by {loss_error:.1e} and the worst gradient by {max(errors)[0]:.1e}"
