@@ -4,7 +4,10 @@
 
 import argparse
 import gzip
+import importlib.metadata
+import importlib.util
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,8 +18,10 @@ from pathlib import Path
 
 from seatrial.distributed.device import CPU, cpu_fact, device_name, has_native_bf16
 from seatrial.models import matmul
+from tests import null_cuda
 from tests.cluster.labs import FASHION
-from tests.support import FSDP, SEATRIAL, free_port, result_of, rows_of, run, script, seatrial
+from tests.proof.steps import TORCHTITAN
+from tests.support import FSDP, ROOT, SEATRIAL, free_port, result_of, rows_of, run, script, seatrial
 
 HERE = Path(__file__).parent
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
@@ -26,6 +31,14 @@ LLAMA += ["--num_key_value_heads=2", "--intermediate_size=1024"]
 LLAMA += ["--max_context_width=512", "--train_batch_size=4", "--lr=1e-4", "--checkpoint_freq=0"]
 TINY = ("--hidden_width=32", "--num_layers=1", "--max_context_width=16", "--bf16=0", "--checkpoint_freq=0", "--lr=1e-2")
 STEPS = 6
+START_UP_SIZES, MOST_RANKS = (8, 16, 32, 64, 128), 32_768
+GROWTHS = {
+    "most sockets of another rank": math.log2,
+    "requests to the store": lambda size: size * math.log2(size),
+    "KiB to and from the store": lambda size: size * math.log2(size),
+    "files of rank 0": float,
+    "KiB to and from rank 0": float,
+}
 WITHOUT_ONEDNN = """
 import runpy, sys
 from seatrial.models import matmul
@@ -101,10 +114,12 @@ def against_transformers(what, *model, bf16):
         return
     folder = ours("fsdp", *flags)
     summary, stock = result_of(folder)["summary"], printed(*TORCHRUN, HERE / "stock_fsdp.py", folder)
+    yield f"{what} share of the matmul peak, {name}", summary["mfu"], None
     yield f"{what} tokens/s, {name}", summary["tokens_per_second"], stock["tokens_per_second"]
     if matmul._PREFERS_ONEDNN and not bf16:
         plain = result_of(as_on_other_cpus(FSDP, *flags))["summary"]
         yield f"{what} tokens/s, fp32, without oneDNN", plain["tokens_per_second"], stock["tokens_per_second"]
+        yield f"{what} share of the matmul peak, fp32, without oneDNN", plain["mfu"], None
     yield f"{what} peak MiB a rank, {name}", summary["peak_memory_bytes"] / 2**20, stock["peak_memory_bytes"] / 2**20
 
 
@@ -185,14 +200,50 @@ def scaling():
         yield f"10 x {name}, MiB (baseline: 1 x)", tenfold[1], once[1]
 
 
+def under_the_null_driver(*words, gpus=1):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = null_cuda.with_null_gpus(gpus) | {"PYTHONPATH": path, "HF_HUB_OFFLINE": 1, "HF_DATASETS_CACHE": "datasets"}
+    return json.loads(run(sys.executable, "-m", *words, env=env, timeout=1800).stdout.splitlines()[-1])
+
+
+def start_up():
+    counts = {size: under_the_null_driver("tests.benchmarks.start_up", size, "cuda", gpus=8) for size in START_UP_SIZES}
+    for what, growth in GROWTHS.items():
+        for size in START_UP_SIZES:
+            yield f"{what}, at {size} ranks", counts[size][what], None
+        # By the law that it should follow. The smaller sizes show whether it does.
+        line = statistics.linear_regression(
+            [growth(size) for size in START_UP_SIZES], [counts[size][what] for size in START_UP_SIZES]
+        )
+        yield f"{what}, projected to {MOST_RANKS:,} ranks", line.intercept + line.slope * growth(MOST_RANKS), None
+
+
+def gpu_step():
+    flags = ("--model=llama3_1_8b", "--activation_checkpointing=0", f"--output_dir={tempfile.mkdtemp(dir='.')}")
+    ours, theirs = under_the_null_driver("tests.null_cuda.step", 8, FSDP, *flags), {}
+    if importlib.util.find_spec("torchtitan") and importlib.metadata.version("torchtitan").startswith(TORCHTITAN):
+        theirs = under_the_null_driver("tests.benchmarks.titan_step")
+    else:
+        print(f"torchtitan is left out: it needs pip install 'torchtitan=={TORCHTITAN}*'", file=sys.stderr)
+    counted = {"waits": "waits for the device", "launches": "kernels", "blas_calls": "cuBLAS calls"}
+    for name, what in (counted | {"collectives": "collectives"}).items():
+        yield f"a step of Llama 3.1 8B: {what}", ours[name], theirs.get(name)
+    for name in ("allocated", "reserved", "estimated"):
+        yield f"a step of Llama 3.1 8B: GiB {name}", ours[name] / 2**30, theirs.get(name, 0) / 2**30
+
+
+COUNTS = (start_up, gpu_step)
+"""These time nothing, so one round tells all."""
 SECTIONS = {
     section.__name__: section
-    for section in (ddp, fsdp, bf16, experts, commands, recovery, checkpoint, logging, scaling)
+    for section in (ddp, fsdp, bf16, experts, commands, recovery, checkpoint, logging, scaling, *COUNTS)
 }
 
 
 def spread(values):
     digits = 0 if max(values) >= 100 else 2
+    if len(values) == 1:
+        return f"{values[0]:,.{digits}f}"
     return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(statistics.median(values), min(values), max(values), d=digits)
 
 
@@ -218,7 +269,12 @@ def main():
             MLFLOW_DISABLE_TELEMETRY="true",
         )
         for name in args.sections or SECTIONS:
-            for rounds in zip(*(list(SECTIONS[name]()) for _ in range(args.rounds)), strict=True):
+            section = SECTIONS[name]
+            if section in COUNTS and (cause := null_cuda.why_unavailable()):
+                print(f"{name} is left out: {cause}", file=sys.stderr)
+                continue
+            repeats = 1 if section in COUNTS else args.rounds
+            for rounds in zip(*(list(section()) for _ in range(repeats)), strict=True):
                 (what, *_), mine, theirs = zip(*rounds, strict=True)
                 compared = (
                     f"{spread(theirs)} | {statistics.median(mine) / statistics.median(theirs):.2f}x"

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from seatrial.distributed.device import has_native_bf16
-from seatrial.models.matmul import product, weight_gradient
+from seatrial.models.matmul import adds_in_place, product, weight_gradient
 
 IGNORED = -100
-_LOGITS_ON_CPU, _LOGITS_ON_ACCELERATOR = 1 << 23, 1 << 28
+_LOGITS_ON_CPU, _LOGITS_ON_ACCELERATOR = 1 << 24, 1 << 28
 _ROW_MULTIPLE = 128
 _NUMBERS_IN_CACHE = 1 << 18
 
@@ -134,6 +134,8 @@ def _add_weight_gradient(total: torch.Tensor | None, errors: torch.Tensor, hidde
         if total is None:
             return torch.mm(errors.T, hidden, out_dtype=torch.float32)
         return torch.addmm(total, errors.T, hidden, out_dtype=torch.float32, out=total)
+    if total is not None and adds_in_place(total, errors, hidden):
+        return total.addmm_(errors.T, hidden)
     part = weight_gradient(errors, hidden)
     if total is None:
         return part.float()

@@ -42,6 +42,11 @@ def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
     return left @ right if bias is None else left @ right + bias
 
 
+def adds_in_place(total: torch.Tensor, of_outputs: torch.Tensor, inputs: torch.Tensor) -> bool:
+    """Whether torch's own product can add a weight's gradient to `total`, with no new memory. oneDNN's cannot."""
+    return total.dtype == of_outputs.dtype == inputs.dtype and not _suits_onednn(of_outputs, inputs)
+
+
 def weight_gradient(of_outputs: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     """`of_outputs.T @ inputs`. oneDNN copies a transposed left side, so the narrower matrix goes there."""
     (rows, width), outputs = inputs.shape, of_outputs.shape[1]
