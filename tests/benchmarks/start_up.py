@@ -3,7 +3,7 @@
 """What a job costs in files and traffic: `python -m tests.benchmarks.start_up RANKS DEVICE` prints it as JSON.
 
 Real ranks, 8 to a host, join, train a tiny FSDP model for two steps and save it. Each then reads the kernel's counts
-for its own sockets. The watchdog's pulses are left out, since they depend on how long this machine takes.
+for its own sockets. The watchdogs' polls, ours and NCCL's, are left out: they depend on how long this machine takes.
 """
 
 import contextlib
@@ -82,7 +82,8 @@ def count_before_the_verdict():
 
 def measure(size, device, before=""):
     def place(rank):
-        return {"LOCAL_RANK": rank % RANKS_A_HOST, "LOCAL_WORLD_SIZE": RANKS_A_HOST, "MASTER_ADDR": "127.0.0.1"}
+        local = {"LOCAL_RANK": rank % RANKS_A_HOST, "LOCAL_WORLD_SIZE": RANKS_A_HOST, "MASTER_ADDR": "127.0.0.1"}
+        return local | {"TORCH_NCCL_COORD_CHECK_MILSEC": 3_000_000}
 
     before += _COUNT_AT_THE_END + (SUPPLY_VALUES if device == "cuda" else "")
     job = Job(size, FSDP, *TINY, f"--device={device}", f"--output_dir=out-{size}", env=place, before=before)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from seatrial.training.loop import Run, start_run
     from seatrial.training.profiler import profile
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Check",
     "Checkpointer",
