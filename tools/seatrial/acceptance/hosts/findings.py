@@ -27,13 +27,13 @@ _ABSENT = "absent"
 """The host has no such part."""
 
 
-def judge_hosts(facts: dict[str, Facts], ranks: int = 1) -> list[Check]:
-    """One check a topic, with the hosts that share a finding named together. `ranks` is the job's size."""
+def judge_hosts(facts: dict[str, Facts], per_node: int = 1) -> list[Check]:
+    """One check a topic, with the hosts that share a finding named together."""
     checks = []
     for topic, judge in _TOPICS.items():
         hosts_by_finding: dict[tuple[str, str], list[str]] = {}
         for host, own in facts.items():
-            for finding in judge(own | {"job_ranks": ranks}):
+            for finding in judge(own | {"host_count": len(facts), "ranks_per_host": per_node}):
                 hosts_by_finding.setdefault(finding, []).append(host)
         problems = {finding: hosts for finding, hosts in hosts_by_finding.items() if finding[0] in (WARN, FAIL)}
         status, detail = max(
@@ -155,10 +155,15 @@ def _trains_over_rdma(facts: Facts) -> bool:
     return bool(training_nics(msgspec.convert(facts["fast_ports"], list[Nic]), facts["nccl_settings"]))
 
 
+def _ranks_of_a_job(facts: Facts) -> int:
+    """The doctor itself starts one process on each host."""
+    return int(facts["host_count"] * max(facts["ranks_per_host"], len(facts["stack"].get("devices", ()))))
+
+
 def _limits(facts: Facts) -> Findings:
     # Measurements of release 0.3.0 have only the soft limit, which each rank raises.
     files, locked = facts.get("most_open_files"), facts["locked_memory"]
-    if files is not None and files >= 0 and (cause := too_few_files(files, facts["job_ranks"])):
+    if files is not None and files >= 0 and (cause := too_few_files(files, _ranks_of_a_job(facts))):
         yield FAIL, cause
     files = facts["open_files"] if files is None else files
     if _trains_over_rdma(facts) and 0 <= locked < _GIB:

@@ -29,8 +29,7 @@ _UNMET = {
 def judge_survey(evidence: Evidence) -> list[Judgement]:
     judgements, facts = [], facts_of(evidence)
     if request := _request_of(evidence):
-        ranks = len(evidence.all_hosts) * evidence.per_node
-        checks = [*(judge_hosts(facts, ranks) if facts else ()), *_across(evidence, request, facts)]
+        checks = [*(judge_hosts(facts, evidence.per_node) if facts else ()), *_across(evidence, request, facts)]
         judgements = [*_answered(evidence, request, facts), *(for_hosts(evidence, each, facts) for each in checks)]
     described = judge_apart(evidence, "device", evidence.outcomes(Describe))
     stacks = for_whole_hosts(evidence, judge_apart(evidence, "torch", evidence.outcomes(AskTorch)))

@@ -223,7 +223,9 @@ class Slurm(Scheduler):
         return words
 
     def _gpus_for(self, step: Step) -> int:
-        return min(self.gpus.get(host, 0) for host in step.hosts)
+        counts = {self.gpus.get(host, 0) for host in step.hosts}
+        # Whole nodes should be alike. Giving each the least would hide the one that has lost a GPU.
+        return min(counts) if len(counts) == 1 or self.asked_for_gpus() else 0
 
     def launcher_environment(self, env: Env, step: Step | None) -> dict[str, str]:
         kept = {name: value for name, value in env.items() if not _OF_A_REQUEST.fullmatch(name)}
