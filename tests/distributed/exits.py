@@ -35,9 +35,10 @@ def become_rank(rank, port):
 def hold_back_threads(rank):
     cores = sorted(os.sched_getaffinity(0))
     for thread in map(int, os.listdir("/proc/self/task")):
-        os.sched_setaffinity(thread, {cores[rank % len(cores)]})
-        if thread != os.getpid():
-            os.setpriority(os.PRIO_PROCESS, thread, 19)
+        with contextlib.suppress(ProcessLookupError):  # The run's own threads are just ending.
+            os.sched_setaffinity(thread, {cores[rank % len(cores)]})
+            if thread != os.getpid():
+                os.setpriority(os.PRIO_PROCESS, thread, 19)
 
 
 if __name__ == "__main__":
