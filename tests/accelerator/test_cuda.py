@@ -35,7 +35,7 @@ LAYOUTS = (
     "--cpu_offload=1",
     "--model=moe_debug",
     "--model=moe_debug --ep=2",
-    "--model_type=gpt2 --num_heads=4 --num_layers=2 --vocab_size=256",
+    "--model=debug --model_type=gpt_neox",
     "--fp8=1",
     "--compile=1",
 )
