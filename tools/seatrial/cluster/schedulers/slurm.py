@@ -34,6 +34,7 @@ _OF_A_REQUEST = re.compile(
     r"SLURM_(GPUS(_PER_\w+)?|GRES|NTASKS\w*|NPROCS|(CPUS|MEM|TRES)_PER_\w+|(GPU|TRES)_BIND|HINT|HOSTFILE|ARBITRARY_\w+)"
     r"|SRUN_(CPUS_PER_TASK|TRES_PER_TASK)"
 )
+_LISTS_OF_GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
 class Slurm(Scheduler):
@@ -118,10 +119,12 @@ class Slurm(Scheduler):
         held = read_holdings(self._ask_if_able("scontrol", "--details", "show", "job", self._exact_id) or "")
         if not held.gpus:
             return replace(self, env=env)
-        for name in ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS"):
-            env.pop(name, None)
-        if most := max(held.gpus.values()):  # With none, the site may only have left them out of Slurm's books.
+        env.pop("SLURM_JOB_GPUS", None)
+        # With none, the site may only have left them out of Slurm's books, so no count is stated.
+        if most := max(held.gpus.values()):
             env["SLURM_GPUS_ON_NODE"] = str(most)
+        elif env.pop("SLURM_GPUS_ON_NODE", None):  # Those of the job that submitted this one.
+            env = {name: value for name, value in env.items() if name not in _LISTS_OF_GPUS}
         return replace(self, env=env, gpus=held.gpus, tasks_per_node=held.tasks_per_node)
 
     def _has_launcher_on_each_node(self, nodes: int | None) -> bool:
