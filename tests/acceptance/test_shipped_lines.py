@@ -52,18 +52,23 @@ def test_ranks_that_are_stated_on_a_gpu_host_get_the_plan_for_gpus(monkeypatch, 
 
 
 @pytest.mark.parametrize("hook", ["prolog", "epilog", "health-check"])
-def test_a_hook_drains_for_a_failure_and_not_for_its_own_usage_error(hook):
+def test_a_hook_drains_for_a_failure_and_for_nothing_else(hook):
     """scontrol and logger are stand-ins. The cluster tests run the hooks under Slurm."""
     path = stand_ins(scontrol='echo "$@" >drained', logger='echo "$@" >logged')["PATH"]
     text = re.sub(r"PATH=\S+", f"PATH={shlex.quote(path)}", (HOOKS / f"{hook}.sh").read_text())
-    installed = script("hook", text.replace("/opt/seatrial", "venv"))
+    installed = script("hook", text.replace("/opt/seatrial", "venv").replace("/etc/seatrial/", ""))
     script("venv/bin/seatrial", f'#!/bin/sh\nexec {sys.executable} -m seatrial "$@" --mistyped\n')
     run(installed, env={"SLURMD_NODENAME": "gpu1"})
     assert "unknown flag --mistyped" in Path("logged").read_text() and not Path("drained").exists()
-    if hook == "epilog":  # Only an acceptance has a budget to run out of.
-        script("venv/bin/seatrial", "#!/bin/sh\necho 'seatrial: INCOMPLETE, budget'; exit 1\n")
+    for no_verdict in ("echo 'seatrial: INCOMPLETE, budget'; exit 1", "echo ImportError; exit 1", "kill -9 $$", None):
+        Path("logged").unlink()
+        program = script("venv/bin/seatrial", f"#!/bin/sh\n{no_verdict}\n")
+        if no_verdict is None:  # As when its mount is lost.
+            program.unlink()
         run(installed, env={"SLURMD_NODENAME": "gpu1"})
-        assert "INCOMPLETE" in Path("logged").read_text() and not Path("drained").exists()
-    script("venv/bin/seatrial", "#!/bin/sh\necho 'seatrial: FAIL'; exit 1\n")
-    run(installed, env={"SLURMD_NODENAME": "gpu1"}, code=None)
+        assert Path("logged").exists() and not Path("drained").exists()
+    script("venv/bin/seatrial", "#!/bin/sh\necho \"$@\" >arguments; echo 'seatrial: FAIL'; exit 1\n")
+    Path("waivers.toml").touch()
+    run(installed, env={"SLURMD_NODENAME": "gpu1"}, code=int(hook == "prolog"))
     assert Path("drained").read_text() == "update NodeName=gpu1 State=DRAIN Reason=seatrial: FAIL\n"
+    assert Path("arguments").read_text().endswith(" --expect waivers.toml\n")

@@ -7,12 +7,16 @@
 set -u
 
 # Slurm gives a hook no PATH, and runs it as root, so only root should be able to write to this environment.
-export PATH=/usr/local/bin:/usr/bin:/bin
+export PATH=/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin # The last is Slurm's place on AWS.
 venv=/opt/seatrial
+waivers=/etc/seatrial/waivers.toml
 
-reason=$("$venv/bin/seatrial" doctor --local --timeout 50 2>&1 | tail -n 1; exit "${PIPESTATUS[0]}")
-case $? in
-  0) exit 0 ;;
-  2) logger -t seatrial -- "$0 checked nothing: $reason"; exit 0 ;; # Bad usage is not the node's fault.
-esac
+check=(doctor --local --timeout 50)
+[[ ! -e $waivers ]] || check+=(--expect "$waivers")
+reason=$("$venv/bin/seatrial" "${check[@]}" 2>&1 | tail -n 1; exit "${PIPESTATUS[0]}") && exit 0
+# Only a finding is the node's fault. A lost mount or a slip in this file would otherwise drain every node.
+if [[ $reason != "seatrial: FAIL"* ]]; then
+  logger -t seatrial -- "$0 reached no verdict: $reason"
+  exit 0
+fi
 scontrol update NodeName="$SLURMD_NODENAME" State=DRAIN Reason="$reason"
