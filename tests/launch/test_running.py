@@ -78,6 +78,32 @@ def test_a_signal_to_the_launcher_ends_every_rank(number, code):
         assert gone(Path().glob("pid*"))
 
 
+LATE_HANDLER = """
+import os, pathlib, signal, time
+rank = os.environ["RANK"]
+signal.signal(signal.SIGTERM, lambda *_: (pathlib.Path(f"saved{rank}").touch(), os._exit(143)))
+if rank == "0":
+    signal.signal(signal.SIGUSR1, lambda *_: pathlib.Path("told0").touch())
+pathlib.Path(f"up{rank}").touch()
+while not (rank == "1" and os.path.exists("go on")):
+    time.sleep(0.05)
+signal.signal(signal.SIGUSR1, lambda *_: pathlib.Path("told1").touch())
+time.sleep(300)
+"""
+
+
+def test_the_time_limits_notice_waits_for_a_handler_and_kills_no_rank_that_has_none():
+    with background(*SEATRIAL, "launch", "-n3", sys.executable, script("t.py", LATE_HANDLER), log="log") as launcher:
+        wait_for(lambda: len(list(Path().glob("up*"))) == 3)
+        launcher.send_signal(signal.SIGUSR1)
+        wait_for(Path("told0").exists)
+        Path("go on").touch()
+        wait_for(Path("told1").exists)
+        launcher.terminate()
+        launcher.wait(60)
+    assert len(list(Path().glob("saved*"))) == 3
+
+
 @pytest.mark.cluster
 def test_a_slow_save_outlasts_torchruns_thirty_seconds():
     shell = "trap 'sleep 33; touch saved$RANK; exit 143' TERM; touch up$RANK; sleep 300 & wait"

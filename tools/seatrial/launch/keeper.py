@@ -28,6 +28,7 @@ from seatrial.cluster.ranks import LOOPBACK, detect_ranks, master_address, maste
 from seatrial.cluster.schedulers import without_presets
 from seatrial.cluster.variables import Ranks, job_context
 from seatrial.launch.link import Link, connect
+from seatrial.launch.rank_group import RankGroup
 from seatrial.launch.relay import Relay
 from seatrial.protocol import ToKeeper
 
@@ -155,18 +156,16 @@ def _run(
     if relay:
         relay.start()
 
-    def pass_on(number: int, _frame: object = None) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, number)
+    group = RankGroup(child.pid)
 
     def on_signal(number: int, _frame: object) -> None:
         received.append(number)
-        pass_on(number)
+        group.signal(number)
 
     def end_if_orphaned() -> None:
         """MPICH starts its ranks in sessions of their own, which a scheduler does not end with the job."""
         if os.getppid() != parent:
-            pass_on(signal.SIGKILL)
+            group.signal(signal.SIGKILL)
 
     received: list[int] = []
     for number in PASSED_SIGNALS:
@@ -182,21 +181,23 @@ def _run(
         if ended:
             break
         end_if_orphaned()
+        group.deliver_notice()
         if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
             last_heartbeat = time.monotonic()
             link.send(protocol.Heartbeat())
         if select.select([link.socket], [], [], 0.1)[0]:
             messages = link.receive()
             if messages is None:  # Nobody is left to end this rank.
-                pass_on(signal.SIGKILL)
+                group.signal(signal.SIGKILL)
                 child.wait()
             for message in messages or ():
                 if isinstance(message, protocol.PassSignal):
-                    pass_on(message.number)
+                    group.signal(message.number)
     while (code := child.poll()) is None:  # It runs unsupervised.
         end_if_orphaned()
+        group.deliver_notice()
         time.sleep(0.1)
-    pass_on(signal.SIGKILL)
+    group.signal(signal.SIGKILL)
     sentry.communicate()
     if relay:
         relay.finish()
