@@ -42,7 +42,11 @@ def test_a_month_reads_as_a_trend_by_date(capsys):
         runs = [made_run("ddp", throughput=500), made_run(throughput=1000 - 200 * (day > 20))]
         runs[0].conditions["nodes"] = "2" if day == 7 else "1"
         nights.append(write_night(f"night{31 - day}", runs, day, driver="new" if day > 20 else "old"))
-    assert main(["report", *nights, "--output=month.html"]) == 0
+    Path("month.csv").write_text("my own")
+    for some_nights in (nights[:9], nights):
+        capsys.readouterr()
+        assert main(["report", *some_nights, "--output=month.html"]) == 0
+    assert [path.read_text() for path in Path().glob("month.previous*")] == ["my own"]
     shown = capsys.readouterr().out
     assert re.search(r"2026-03-21 02:00 +driver +old +new", shown) and re.search(r"fsdp x2 +tokens/s +-20%", shown)
     assert titles("month.html")[:2] == ["What changed", "fsdp x2: tokens/s"]

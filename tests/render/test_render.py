@@ -40,7 +40,7 @@ def run_sbatch(path, *arguments, env=None, **more):
     return json.loads(run("bash", path, *arguments, env=env).stdout.splitlines()[-1])
 
 
-def test_drift_is_shown_and_mended():
+def test_drift_is_shown_and_only_what_nobody_has_changed_is_replaced():
     seatrial("render", "--check", cwd=ROOT)
     for name in run(
         "git", "ls-files", "-co", "--exclude-standard", "3.*", "4.*", "tools", cwd=ROOT
@@ -52,8 +52,14 @@ def test_drift_is_shown_and_mended():
     edited.write_text(edited.read_text().replace("--nodes=2", "--nodes=9"))
     diff = seatrial("render", "--check", code=1).stdout
     assert "-#SBATCH --nodes=9" in diff and "old.sbatch is not generated" in diff
-    seatrial("render")
-    assert edited.read_text() == (ROOT / edited).read_text() and edited.with_name("old.sbatch").exists()
+    own = script("3.test_cases/pytorch/ddp/Dockerfile", "FROM mine\n")
+    gone, outdated = Path("3.test_cases/pytorch/ddp/pbs/train.pbs"), edited.with_name("3.container-train.sbatch")
+    gone.unlink()
+    case = Path("3.test_cases/pytorch/ddp/case.toml")
+    case.write_text("nodes = 7\n" + case.read_text())
+    assert str(edited) in seatrial("render").stdout
+    assert "--nodes=9" in edited.read_text() and own.read_text() == "FROM mine\n"
+    assert "--nodes=7" in outdated.read_text() and gone.exists() and edited.with_name("old.sbatch").exists()
 
 
 def test_every_sbatch_file_needs_no_log_folder_and_agrees_on_the_grace_period():
@@ -73,6 +79,15 @@ def test_arguments_reach_the_script_and_rdma_is_not_forced():
     assert {"--auto-resume=1", "--model=llama2_7b"} <= set(words) and env["FI_EFA_USE_DEVICE_RDMA"] == "1"
     words, _ = run_sbatch(ROOT / "4.validation_and_observability/3.profiling/slurm/nsys.sbatch")
     assert words[words.index("--") + 1 :][:2] == ["nsys", "profile"]
+
+
+def test_the_venv_script_refuses_a_cuda_that_the_driver_cannot_run():
+    copy = script("slurm/0.sh", (CASES / "ddp/slurm/0.create-venv.sh").read_text())
+    env = stand_ins(**{"nvidia-smi": "echo $DRIVER"}, python3='[ "$1" = -c ] || exit 77') | {"PYTHON": None}
+    assert "570.86" in run(copy, env=env | {"DRIVER": "570.86.15"}, code=1).stderr
+    run(copy, env=env | {"DRIVER": "580.65.06"}, code=77)
+    run(copy, env=env | {"DRIVER": "570.86.15", "TORCH_CUDA_INDEX_URL": "file:///cu126"}, code=77)
+    run(copy, "--cpu", env=env | {"DRIVER": "570.86.15"}, code=77)
 
 
 def test_a_missing_venv_or_image_gets_one_line():

@@ -105,6 +105,13 @@ if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 10))';
   echo "seatrial needs Python 3.10 or later. Name one in PYTHON." >&2
   exit 1
 fi
+if [[ $flavour == cuda && -z ${TORCH_CUDA_INDEX_URL:-} ]] &&
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader --id=0 2>&1) &&
+  [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
+  echo "The driver here is $driver, and PyTorch with CUDA 13 needs 580. Name one of PyTorch's CUDA 12 indexes in" \
+    "TORCH_CUDA_INDEX_URL, or its CUDA 13 index if the compute nodes have a newer driver." >&2
+  exit 1
+fi
 # pip takes a CPU build for the pinned version, so another flavour starts from nothing.
 if [[ -f $venv/flavour && $(<"$venv/flavour") != "$flavour" ]]; then
   "${PYTHON:-python3}" -m venv --clear "$venv"

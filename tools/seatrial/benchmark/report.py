@@ -2,10 +2,12 @@
 # SPDX-License-Identifier: MIT-0
 """`seatrial report`: which view suits these folders, in the terminal and on a page."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from seatrial.base.files import write_atomically
+from seatrial.base.console import tell
+from seatrial.base.files import set_aside, write_atomically
 from seatrial.benchmark import views
 from seatrial.benchmark.views import Measured
 from seatrial.results.report import charts, terminal
@@ -59,6 +61,14 @@ def _with_parts(view: RunView) -> list[RunView]:
 def _by_date(trend: Trend, sections: list[Section], page: Path) -> list[Path]:
     table = page.with_name(page.name.removesuffix(".html") + ".csv")
     terminal.show_trend(trend, sections)
-    write_atomically(page, trend_page(trend, sections))
-    write_atomically(table, trend.csv())
+    # Nobody named this file, so it may be the user's own. The page says which one came with it.
+    if table.is_file() and not (page.is_file() and _receipt(table.read_bytes()).encode() in page.read_bytes()):
+        tell(f"{table} is kept as {set_aside(table)[-1][1]}")
+    rows = trend.csv()
+    write_atomically(page, trend_page(trend, sections) + _receipt(rows.encode()))
+    write_atomically(table, rows)
     return [page, table]
+
+
+def _receipt(table: bytes) -> str:
+    return f"<!-- The table's SHA-256: {hashlib.sha256(table).hexdigest()} -->\n"

@@ -78,7 +78,9 @@ def _resource(text: str) -> tuple[str, int]:
 def _regenerate(*, check: bool) -> int:
     root = require_checkout("regenerating the shipped files")
     if not check:
-        say("\n".join(map(str, shipped.regenerate(root))) or "The generated files are current.")
+        written, kept = shipped.regenerate(root)
+        notes = [f"Kept {path}, which was changed by hand. Move it away to have it written anew." for path in kept]
+        say("\n".join([*map(str, written), *notes]) or "The generated files are current.")
     elif diffs := shipped.drift(root):
         say("".join(diffs))
         raise Failure(
