@@ -67,6 +67,18 @@ def test_a_cpu_build_on_every_host_is_no_hosts_fault(healthy):
     assert alarms(judge_hosts({"a": idle, "b": idle})) == [("devices", "FAIL", [])]
 
 
+def test_gpus_that_the_driver_lists_and_torch_cannot_use_fail_with_the_build_that_would_work(healthy):
+    def devices(driver, usable):
+        health = {"source": "NVML", "driver": driver, "gpus": [{"index": index} for index in range(8)]}
+        stack = healthy["stack"] | {"cuda": "13.0", "devices": ["H100"] * usable}
+        checks = judge_hosts({"a": healthy | {"gpu_health": health, "stack": stack}})
+        return next(check for check in checks if check.name == "devices")
+
+    old, new = devices("570.86.15", 0), devices("580.65.06", 0)
+    assert (old.status, new.status, devices("580.65.06", 8).status) == ("FAIL", "FAIL", "PASS")
+    assert "CUDA 12" in old.detail and "CUDA 12" not in new.detail + devices("470.1", 0).detail
+
+
 def test_separate_failures_name_their_hosts_though_they_are_all_and_a_warning_names_none_with_them(healthy):
     old, odd = (healthy | {"stack": healthy["stack"] | fault} for fault in ({"torch": "2.8.0"}, {"torchvision": "0.1"}))
     assert alarms(judge_hosts({"a": old, "b": odd})) == [("python", "FAIL", ["a", "b"])]

@@ -34,6 +34,7 @@ def _findings(*, tries_devices: bool) -> Iterator[dict[str, Any]]:
             raise RuntimeError(f"{device} cannot add")
     yield {
         "built_for": built and built.type,
+        "cuda": torch.version.cuda,
         "kind": kind,
         "devices": [torch.get_device_module(kind).get_device_name(device) for device in devices],
         "backend": backend,

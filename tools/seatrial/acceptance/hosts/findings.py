@@ -23,6 +23,8 @@ from seatrial.spec.hardware import Instance, find_instance
 
 Findings = Iterator[tuple[str, str]]
 _GIB = 1 << 30
+_LEAST_DRIVERS = {"13": 580, "12": 525}
+"""By CUDA's major version, newest first."""
 _ABSENT = "absent"
 """The host has no such part."""
 
@@ -91,6 +93,17 @@ def _has_cpu_build(facts: Facts) -> bool:
     return "built_for" in facts["stack"] and not facts["stack"]["built_for"]
 
 
+def _advice_on_driver(facts: Facts) -> str:
+    driver, cuda = (facts["gpu_health"] or {}).get("driver") or "", facts["stack"].get("cuda") or ""
+    least, release = _LEAST_DRIVERS.get(cuda.partition(".")[0]), driver.partition(".")[0]
+    if not (least and release.isdecimal() and int(release) < least):
+        return "Check that the driver is loaded and suits this torch."
+    advice = f"This torch is built for CUDA {cuda}, which needs driver {least}, and the driver is {driver}. Upgrade it"
+    if older := next((name for name, needs in _LEAST_DRIVERS.items() if needs <= int(release)), None):
+        advice += f", or run 0.create-venv.sh anew with one of PyTorch's CUDA {older} indexes in TORCH_CUDA_INDEX_URL"
+    return advice + "."
+
+
 def _devices(facts: Facts) -> Findings:
     stack = facts["stack"]
     if "devices" not in stack:
@@ -109,13 +122,9 @@ def _devices(facts: Facts) -> Findings:
         status = FAIL if facts["must_use_gpus"] else WARN
         yield status, f"it has {present} GPUs, but a CPU build of torch. Run 0.create-venv.sh --cuda."
     elif expected and count < expected:
-        yield (
-            FAIL,
-            (
-                f"it should have {expected} GPUs, and torch can use {count}. Check that the driver is loaded and suits"
-                " this torch."
-            ),
-        )
+        yield FAIL, f"it should have {expected} GPUs, and torch can use {count}. {_advice_on_driver(facts)}"
+    elif present and not count:
+        yield FAIL, f"its driver lists {present} GPUs, and torch can use none. {_advice_on_driver(facts)}"
     if not stack["has_backend"]:
         yield FAIL, f"this torch lacks the {stack['backend']} backend. Install a build that has it."
     driver = (facts["gpu_health"] or {}).get("driver")
