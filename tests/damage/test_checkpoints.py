@@ -141,6 +141,14 @@ def test_a_retry_that_follows_a_kill_before_the_first_step_still_rolls_back(trai
     assert "after step 2" in fsdp(f"--resume_from_checkpoint={step(2)}", env={"SEATRIAL_ATTEMPT": 1}).finish()
 
 
+def test_a_named_folder_outranks_the_later_checkpoints_of_another_run_but_not_those_that_came_of_it(trained):
+    shutil.copytree(step(2), step(2, "named"))
+    flags = ("--resume_from_checkpoint=named", "--lr_decay_iters=8")
+    assert "after step 2" in fsdp(*flags, "--max_steps=4", size=1).finish()
+    assert names_in("step-*") == [4] and names_in("abandoned-*/step-*") == [2, 4, 6, 8]
+    assert "after step 4" in fsdp(*flags, size=1).finish()
+
+
 def test_bad_usage_changes_nothing_on_disk(trained):
     shutil.copytree(step(4), "broken")
     flip_a_bit(Path("broken/__0_0.distcp"))
@@ -149,6 +157,7 @@ def test_bad_usage_changes_nothing_on_disk(trained):
         (): "nothing is left to train",
         ("--resume_from_checkpoint=out/checkpoints/step-00000003",): "does not exist",
         ("--resume_from_checkpoint=broken",): "has no sound checkpoint",
+        ("--checkpoint_dir=s3://bucket/run",): "is a URL",
         (f"--resume_from_checkpoint={step(2)}", "--dataset=./absent"): "no such file",
         ("--output_dir=new", "--validation_freq=1", f"--dataset={ROOT}/LICENSE", "--max_context_width=64"): "held out",
         ("--max_steps=9", "--seed=5"): "seed 0, not 5",

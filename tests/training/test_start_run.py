@@ -265,3 +265,30 @@ def test_a_run_that_tracks_nothing_says_so_when_stopped():
     job(1, source).await_output("stepping").signal(signal.SIGTERM).finish(143)
     assert "tracks nothing" in result_of("out")["by_name"]["interrupted"]["detail"] and not saved_steps()
     assert all(f"seatrial_{name}{{" in Path("node.prom").read_text() for name in ("loss", "accuracy"))
+
+
+SLOW_DISK = """
+import time
+from seatrial.training import checkpoint_files
+own_checksums = checkpoint_files.own_checksums
+checkpoint_files.own_checksums = lambda *arguments: time.sleep(SECONDS) or own_checksums(*arguments)
+"""
+
+
+@pytest.mark.parametrize("raising", ["rank == 0", "rank == 1", "True"])
+def test_an_error_lets_the_save_in_flight_finish(raising):
+    source = training(f"assert not (step == 3 and {raising})")
+    job(2, source, before=SLOW_DISK.replace("SECONDS", "2")).finish(1)
+    assert saved_steps() == [2] and not list(Path("out/checkpoints").glob("*.partial"))
+    assert "checkpoint" not in result_of("out")["by_name"]
+
+
+def test_a_save_that_an_error_cuts_short_is_named():
+    job(1, training("assert step < 3", options="timeout=2"), before=SLOW_DISK.replace("SECONDS", "200")).finish(1)
+    assert saved_steps() == [] and result_of("out")["by_name"]["checkpoint"]["status"] == "WARN"
+
+
+def test_no_path_of_a_run_may_be_a_url():
+    for options, resume in (("metrics_textfile='gs://b/m'", ""), ("", "run.resume(folder='s3://b/run')")):
+        source = f"with seatrial.start_run('out', device='cpu', {options}) as run: {resume or 'pass'}"
+        assert "is a URL" in job(1, source).finish(2) and not list(Path().glob("*:"))

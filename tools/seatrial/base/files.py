@@ -7,12 +7,13 @@ import errno
 import glob
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from seatrial.base.errors import Failure
+from seatrial.base.errors import Failure, UsageError
 from seatrial.protocol import Kind
 
 _ADVICE = {
@@ -22,6 +23,13 @@ _ADVICE = {
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a writable folder."),
     **dict.fromkeys((errno.EEXIST, errno.ENOTDIR), "A file stands where a folder must be."),
 }
+
+
+def local_path(path: str | Path) -> Path:
+    """`Path` alone would take s3://bucket for the folder `s3:`, and what is written there would seem to be safe."""
+    if url := re.match(r"[A-Za-z][\w+.-]+:(?=/)", str(path)):
+        raise UsageError(f"{url[0]}// is a URL, and a path is needed. Mount that storage, or copy to and from it")
+    return Path(path)
 
 
 @contextlib.contextmanager

@@ -6,10 +6,12 @@ import argparse
 import math
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from seatrial.base.console import size_text
 from seatrial.base.errors import UsageError, suggestion
+from seatrial.base.files import local_path
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,6 +21,7 @@ class Parser(argparse.ArgumentParser):
         kwargs.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
         kwargs["allow_abbrev"] = False
         super().__init__(*args, **kwargs)
+        self.register("type", Path, lambda text: Path(path_text(text)))
 
     def flags(self) -> dict[str, argparse.Action]:
         return {flag: action for action in self._actions for flag in action.option_strings}
@@ -78,6 +81,15 @@ def size(low: int, high: int) -> Callable[[str], int]:
         return count
 
     return convert
+
+
+def path_text(text: str) -> str:
+    """For a path that must stay as it was typed. `type=Path` is checked in the same way."""
+    try:
+        local_path(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(error.message) from None
+    return text
 
 
 def switch(text: str) -> bool:

@@ -22,7 +22,7 @@ from seatrial.acceptance.plan import Plan, patience_for
 from seatrial.acceptance.retest import FirstRun
 from seatrial.base.console import say
 from seatrial.base.errors import UsageError
-from seatrial.base.flags import Parser, duration, size
+from seatrial.base.flags import Parser, duration, path_text, size
 from seatrial.cli import checking
 from seatrial.launch.options import LaunchOptions, add_launch_options
 from seatrial.launch.session import Session
@@ -74,7 +74,8 @@ def _parser() -> Parser:
     add("--cycle", type=duration, metavar="TIME", help="a budget of two of these or more is a burn-in (default: 30m)")
     add("--expect", type=Path, metavar="FILE", help="a TOML file of what was bought, waivers and the site's own checks")
     add("--retest", type=Path, metavar="DIR", help="measure that run's failed hosts again, and amend its certificate")
-    add("--storage", action="append", metavar="DIR", help="also measure this folder's file system; may be repeated")
+    about = "also measure this folder's file system; may be repeated"
+    add("--storage", type=path_text, action="append", metavar="DIR", help=about)
     about = "the most that a host keeps in such a folder (default: 1G)"
     add("--storage_size", type=size(16 << 20, 1 << 40), metavar="SIZE", help=about)
     checking.add_check_options(parser, "accept")

@@ -23,6 +23,10 @@ _BROKEN_DEVICE = ("uncorrectable ECC error", "uncorrectable NVLink error", "busy
 _BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN)
 
 
+def has_lost_a_peer(error: BaseException) -> bool:
+    return isinstance(error, dist.DistNetworkError) or any(sign in str(error) for sign in _LOST_PEER)
+
+
 def as_failure(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error
@@ -33,7 +37,7 @@ def as_failure(error: BaseException) -> Failure:
     text = str(error).strip().partition("\n")[0][:500]
     if isinstance(error, BrokenPipeError):  # torch's own lost connections are RuntimeErrors.
         return Failure(f"{who} wrote to a pipe that nobody reads any more, as after `| head`", origin=host)
-    if isinstance(error, dist.DistNetworkError) or any(sign in str(error) for sign in _LOST_PEER):
+    if has_lost_a_peer(error):
         return Failure(f"{who} lost contact with another rank: {text}", kind=Kind.PEER)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         message = f"{who} ran out of memory. Use a smaller batch or model, or more ranks. {text}"

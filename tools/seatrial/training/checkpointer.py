@@ -3,6 +3,7 @@
 """Sharded checkpoints, written in the background, that load at any world size or layout."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from seatrial.base import status
 from seatrial.base.claim import Claim
 from seatrial.base.console import some, tell
 from seatrial.base.errors import Failure
+from seatrial.base.files import local_path
 from seatrial.base.identity import Identity
 from seatrial.distributed import runtime
 from seatrial.distributed.device import CPU, backend_for, make_current, synchronize
@@ -50,7 +52,7 @@ class Checkpointer:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, got {keep}")
         runtime.setup_torch()
-        self.folder = Path(folder)
+        self.folder = local_path(folder)
         self.last: Path | None = None
         """The checkpoint that was last saved or loaded."""
         self.line: str | None = None
@@ -110,6 +112,14 @@ class Checkpointer:
             self._pending = None
             runtime.barrier()
 
+    def finish_alone(self, seconds: float) -> bool:
+        """No collective, but for after an error on this rank. Whether the last save is whole within that time."""
+        if self._pending is None:
+            return True
+        with runtime.watchdog().busy():
+            done = futures.wait([self._pending], seconds).done
+        return bool(done) and self._pending.exception() is None
+
     def close(self) -> None:
         """Finish the last save, and give back the connections. Needed only where many are made."""
         self.wait()
@@ -144,7 +154,7 @@ class Checkpointer:
         """The newest checkpoint that every rank can get at, and whose every byte is as it was saved."""
         self.wait()
         self.defects = []
-        for path in self._candidates(Path(source or self.folder)):
+        for path in self._candidates(local_path(source or self.folder)):
             if not (defect := self._defect(path)):
                 return path
             self.defects.append(f"{path}: {defect}")

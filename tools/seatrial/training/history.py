@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from seatrial.base.errors import UsageError
+from seatrial.base.files import local_path
 from seatrial.distributed import device as devices
 from seatrial.distributed.runtime import get_rank, is_set_up, reduced, world
 from seatrial.results.metrics import Row
@@ -79,7 +80,7 @@ class History:
     def __init__(self, output_dir: str | Path = ".", *, log_every: int = 1, peak_tflops: float | None = None) -> None:
         if log_every < 1:
             raise ValueError(f"log_every must be at least 1, got {log_every}")
-        self.path = Path(output_dir) / "metrics.jsonl"
+        self.path = local_path(output_dir) / "metrics.jsonl"
         self.log_every = log_every
         self.listeners: list[Callable[[Row], None]] = []
         self.vitals: Vitals | None = None

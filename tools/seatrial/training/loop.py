@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seatrial.base.errors import Failure, UsageError
+from seatrial.base.files import local_path
+from seatrial.distributed.failures import has_lost_a_peer
 from seatrial.distributed.runtime import barrier, reduced
 from seatrial.protocol import Kind
 from seatrial.results.metrics import Row
@@ -101,7 +103,9 @@ class Run(Lifecycle):
         tracked = self._tracking()
         if tracked.is_open:
             raise UsageError("run.resume comes once, and before run.steps")
-        saved = tracked.open(Path(folder or self.output_dir / "checkpoints"), source, keep, identity, keep_settings)
+        saved = tracked.open(
+            local_path(folder or self.output_dir / "checkpoints"), source, keep, identity, keep_settings
+        )
         self.step = self._saved_step = tracked.step
         return saved
 
@@ -303,7 +307,9 @@ class Run(Lifecycle):
     def _settle(self, error: BaseException | None) -> None:
         if isinstance(error, Failure) and error.kind is Kind.NONFINITE:
             self._wait_for_store()  # All ranks stop here, and the last good checkpoint may be on its way to disk.
-        elif error is None and self._first_step is not None:
+        elif error is not None:
+            self._finish_save_after(error)
+        elif self._first_step is not None:
             if dist.is_initialized():
                 self._end_broken_loop()
                 self._require_finite()
@@ -312,6 +318,12 @@ class Run(Lifecycle):
                 self.check(Check("checkpoint", FAIL, f"{cause}. Destroy it after the run's block."))
             self.history.backlog.settle()
             self._judge_steps(has_trained=self.step >= self._first_step)
+
+    def _finish_save_after(self, error: BaseException) -> None:
+        """Before the others hear of the error, which ends them. Their threads write on while they wait for us."""
+        is_hopeless = isinstance(error, KeyboardInterrupt) or has_lost_a_peer(error)
+        if self._tracked and not self._tracked.finish_alone(0 if is_hopeless else self._watchdog.timeout):
+            self.warn("checkpoint", f"the save of step {self._saved_step} was cut short, so a resume begins earlier")
 
     def _judge_steps(self, *, has_trained: bool) -> None:
         self.result.summary.setdefault("steps", self.step)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import UsageError
+from seatrial.base.files import local_path
 from seatrial.spec.fault import CASE_KINDS, Fault, fault_parser
 
 
@@ -39,6 +40,8 @@ class RunOptions:
         for name in ("log_every", "timeout"):
             if (value := getattr(self, name)) is not None and not value >= 1:
                 raise UsageError(f"{name} must be at least 1, got {value}")
+        for path in filter(None, (self.output_dir, self.metrics_textfile, self.tensorboard_dir)):
+            local_path(path)
         if self.peak_tflops_per_gpu is not None and not self.peak_tflops_per_gpu > 0:
             raise UsageError(f"peak_tflops_per_gpu must be above 0, got {self.peak_tflops_per_gpu}")
         if not self.profile and list(self.profile_ranks or ()) != [0]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from seatrial.base.console import say
-from seatrial.base.files import write_atomically
+from seatrial.base.files import local_path, write_atomically
 from seatrial.distributed.runtime import is_set_up, world
 
 _COMMUNICATION = ("gloo:", "nccl", "rccl", "xccl", "oneccl")
@@ -61,7 +61,7 @@ def profile(
 ) -> Iterator[Profiler]:
     """Leave a Chrome trace and a summary for `steps` on `ranks` (None: all). Call `.step()` in the loop."""
     rank = dist.get_rank() if dist.is_initialized() else 0
-    profiler = Profiler(Path(output_dir), rank, steps if enabled and (ranks is None or rank in ranks) else ())
+    profiler = Profiler(local_path(output_dir), rank, steps if enabled and (ranks is None or rank in ranks) else ())
     try:
         yield profiler
     finally:

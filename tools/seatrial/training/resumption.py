@@ -52,13 +52,13 @@ def _on_any_host(holds: Callable[[], bool]) -> bool:
 
 
 def _choose(run: Lifecycle, checkpointer: Checkpointer, source: Path) -> Path:
-    """A job's own later checkpoints outrank those that it began from. Those of a line that it left do not."""
+    """A job's own later checkpoints outrank those that it began from. Those of any other line do not."""
     line, is_pinned = from_rank_zero(os.path.realpath(source)), _on_any_host(lambda: is_checkpoint(source))
     named = checkpointer.latest(source)
     own = None if is_pinned and not run.restarted else checkpointer.latest()
     # Release 0.1.0 recorded no line, and took a restart's checkpoints for its own.
     descends = bool(own and checkpointer.state_of(own).get("line", line if run.restarted else None) == line)
-    if named and own and not is_pinned:
+    if named and own and descends and not is_pinned:
         named = max(own, named, key=lambda each: checkpointer.state_of(each)["step"])
     if not (chosen := own if descends and (is_pinned or not named) else named):
         exists = _on_any_host(source.exists)

@@ -131,6 +131,9 @@ class Tracked:
         if self._checkpointer:
             self._checkpointer.wait()
 
+    def finish_alone(self, seconds: float) -> bool:
+        return self._checkpointer is None or self._checkpointer.finish_alone(seconds)
+
     def verify(self, step: int) -> Check:
         assert self._checkpointer is not None
         return self._checkpointer.verify(step)

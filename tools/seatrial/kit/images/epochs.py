@@ -7,13 +7,13 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from seatrial.base.console import progress
 from seatrial.base.errors import UsageError
+from seatrial.base.files import local_path
 from seatrial.base.identity import another_run
 from seatrial.data import mnist
 from seatrial.distributed.runtime import collected, reduced
@@ -45,7 +45,7 @@ class Epochs:
 
     def __init__(self, run: Run, args: argparse.Namespace) -> None:
         self._run, self._args = run, args
-        self._path = Path(args.checkpoint_path.replace("{output_dir}", str(run.output_dir)))
+        self._path = local_path(args.checkpoint_path.replace("{output_dir}", str(run.output_dir)))
         run.claim(self._path.parent, self._path.name)
         with run.busy():
             self._snapshot = Snapshot(self._path)

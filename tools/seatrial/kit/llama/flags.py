@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Any
 
-from seatrial.base.flags import Parser, integer, number, switch
+from seatrial.base.flags import Parser, integer, number, path_text, switch
 from seatrial.distributed.layout import STRATEGIES
 from seatrial.spec.preset import MAX_LAYERS, MODEL_TYPES
 from seatrial.training.schedule import DECAY_STYLES
@@ -74,12 +74,12 @@ def add_fsdp_flags(parser: Parser) -> None:
     add("--val_batch_size", type=_SIZE, metavar="N")
     add("--checkpoint_freq", type=integer(0), metavar="N", help="the last step is saved too; 0 saves only when stopped")
     add("--checkpoint_keep", type=integer(1), metavar="N", help="default: 3")
-    add("--checkpoint_dir", metavar="DIR", help="default: checkpoints/ in the run's folder")
-    add("--resume_from_checkpoint", metavar="DIR", help="a folder of checkpoints, or one checkpoint")
+    add("--checkpoint_dir", type=path_text, metavar="DIR", help="default: checkpoints/ in the run's folder")
+    add("--resume_from_checkpoint", type=path_text, metavar="DIR", help="a folder of checkpoints, or one checkpoint")
     add("--init_from", metavar="NAME|DIR", help="start from a hub model, or a folder of safetensors")
     add("--assistant_only_loss", action="store_true", help="learn only completions, and the assistant's turns")
     add("--keep_best", action="store_true", help="also keep the checkpoint with the lowest validation loss")
-    add("--export_to", metavar="DIR", help="write the trained model for transformers")
+    add("--export_to", type=path_text, metavar="DIR", help="write the trained model for transformers")
     _add_aws_flags(parser)
 
 
