@@ -6,6 +6,7 @@ import datetime
 import html
 import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -155,6 +156,15 @@ def test_the_shipped_contract_has_every_line_and_each_is_on_the_first_page():
             "line 6: command: it must",
         ),
         ('[versions]\ncudda = "12"', "", "Did you mean cuda?"),
+        ('[versions]\ncuda = "12"\nhosts = 4', "", "line 3: 'hosts' is not a key of the table above it"),
+        ('cuda = "12"', "", "belongs to versions"),
+        ('[[waivers]]\ncheck = "a"', "", "Did you mean waiver?"),
+        ('[[waiver]]\ncheck = "a"\nreason = "b"\nuntil = 2030-01-01\nhosts = [","]', "", "names no host"),
+        ("link_bandwidth = 360\nnic_rate = 400", "", "at most 200 GB/s"),
+        ("link_bandwidth = 60\nnic_rate = 400\nnics_per_host = 8\ndevices_per_host = 8", "", "at most 50 GB/s"),
+        ("link_bandwidth = 45\nnic_rate = 100", "", "takes two hosts"),  # As on a p5, and so not for its rate.
+        ("hosts = 1", "--storage s3://bucket", "is a URL"),
+        ("hosts = 1", "--output_dir gs://bucket/run", "is a URL"),
         ('[[waiver]]\ncheck = "links"\nreason = "known"', "", "missing required field `until`"),
         ('[[waiver]]\ncheck = "a"\nreason = "b"\nuntil = 2030-01-01\nhosts = ["n[1"]', "", "unbalanced brackets"),
         ('[[check]]\nname = "a"\ncommand = "true"\n' * 2, "", "2 checks have the name 'a'"),
@@ -172,3 +182,12 @@ def test_the_shipped_contract_has_every_line_and_each_is_on_the_first_page():
 def test_bad_input_is_refused_at_once(text, flags, message, capsys):
     assert main(["accept", f"--expect={script('c.toml', text)}", *flags.split()]) == 2
     assert message in capsys.readouterr().err and not Path("runs").exists()
+
+
+def test_measurements_that_end_in_nul_bytes_are_judged_and_a_failure_has_text_for_gitlab():
+    Fleet(2, tflops=300).accept(folder="out", contract=Contract(bf16_tflops=700))
+    with open("out/measurements.jsonl", "ab") as stream:
+        stream.write(b'{"type": "meas' + bytes(4096))
+    assert main(["judge", "out", "--output_dir=again"]) == 1
+    failures = list(ElementTree.parse("again/junit.xml").iter("failure"))
+    assert failures and all(each.text == each.get("message") for each in failures)

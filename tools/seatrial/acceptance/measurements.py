@@ -239,9 +239,9 @@ class Recorder:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """The header comes first. The last line may be cut short, as a kill or a full disk leaves it."""
+    """The header comes first. The last line may be cut short, as a crash or a full disk leaves it."""
     decoder, damage, has_header = msgspec.json.Decoder(Record), None, False
-    for number, line in read_lines(path):
+    for number, line in read_lines(path, is_a_log=True):
         if not line.strip():
             continue
         if damage:

@@ -22,14 +22,16 @@ COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 _HAS_NUL = "has NUL bytes, so it is binary, or UTF-16 with no mark. Save it as UTF-8."
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines, each ending in a plain newline."""
+def read_lines(path: Path, *, is_a_log: bool = False) -> Iterator[tuple[int, str]]:
+    """Numbered lines, each ending in a plain newline. A log may end in NUL bytes, as a host's crash leaves it."""
     number = 0
     with _opened(path) as text:
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
             number += 1
             if len(line) > MAX_LINE_CHARACTERS:
                 raise UsageError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+            if is_a_log:
+                line = line.rstrip("\0")
             _require_text(line, path, number)
             line = line.lstrip("\ufeff")  # Joined files carry a byte-order mark in the middle too.
             yield number, line if line.endswith("\n") else line + "\n"

@@ -66,7 +66,8 @@ def contract_of(args: argparse.Namespace) -> Contract:
     contract = read_contract(args.expect) if args.expect else Contract()
     for waiver in contract.waivers:
         try:
-            hosts_of_waiver(waiver)
+            if waiver.hosts and not hosts_of_waiver(waiver):
+                raise UsageError(f"the waiver of {waiver.check!r} names no host. To waive all, leave `hosts` out.")
         except UsageError as error:
             raise UsageError(f"{args.expect}: {error.message}") from None
     return contract

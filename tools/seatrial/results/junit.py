@@ -23,8 +23,10 @@ def junit_xml(result: Result) -> bytes:
     )
     for name, status, detail in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=f"seatrial.{result.case}", name=printable(name))
-        if status in (FAIL, SKIP):
-            ElementTree.SubElement(case, "failure" if status == FAIL else "skipped", message=printable(detail))
+        if status == FAIL:  # GitLab reads only the text, and others only the message.
+            ElementTree.SubElement(case, "failure", message=printable(detail)).text = printable(detail)
+        elif status == SKIP:
+            ElementTree.SubElement(case, "skipped", message=printable(detail))
         else:
             ElementTree.SubElement(case, "system-out").text = f"{status}: {printable(detail)}"
     return bytes(ElementTree.tostring(suite, "utf-8", xml_declaration=True))

@@ -16,7 +16,7 @@ OF_MEASUREMENTS, OF_RESULT = "measurements_sha256", "result_sha256"
 def sha256_of_lines(path: Path) -> str:
     """What sha256sum says of the file as it was written, also if it has since been packed or got other line endings."""
     digest = hashlib.sha256()
-    for _, line in read_lines(path):
+    for _, line in read_lines(path, is_a_log=True):
         digest.update(line.encode() if line.strip() else b"")
     return digest.hexdigest()
 

@@ -4,6 +4,7 @@
 
 import collections
 import datetime
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from seatrial.spec.terms import TERMS
 
 Text = Annotated[str, msgspec.Meta(pattern=r"\S", max_length=300)]
 Version = Annotated[str, msgspec.Meta(pattern=r"^\d{1,9}([.-]\d{1,9}){0,5}$")] | None
+_MOST_NICS_OF_A_DEVICE = 4  # As on AWS's p5.
 
 
 class Versions(Record, frozen=True, omit_defaults=True):
@@ -103,4 +105,19 @@ def read_contract(path: Path) -> Contract:
     for name, count in collections.Counter(each.name for each in contract.site_checks).items():
         if count > 1:
             raise UsageError(f"{path}: {count} checks have the name {name!r}. Give each its own.")
+    _require_possible_links(contract, path)
     return contract
+
+
+def _require_possible_links(contract: Contract, path: Path) -> None:
+    """NICs are sold in Gb/s and measured in GB/s. Such a slip would pass for a fault of the switches."""
+    if not (contract.link_bandwidth and contract.nic_rate):
+        return
+    nics = _MOST_NICS_OF_A_DEVICE
+    if contract.nics_per_host:
+        nics = math.ceil(contract.nics_per_host / (contract.devices_per_host or 1))
+    if contract.link_bandwidth > (most := nics * contract.nic_rate / 8):
+        raise UsageError(
+            f"{path}: link_bandwidth is in GB/s for one rank, and nic_rate in Gb/s. With {nics} of these NICs, a rank"
+            f" has at most {most:g} GB/s. Correct it, or give nics_per_host and devices_per_host."
+        )

@@ -85,13 +85,28 @@ def _explain(message: str, path: Path, text: str, kind: type) -> str:
         start = headings[0].start() if headings else 0
         text = "\n" * text.count("\n", 0, start) + text[start:]
     if field := re.search(r"unknown field `(.*)`", cause):
-        known = [name for name, _ in _fields(msgspec.inspect.type_info(kind))]
-        return f"{_place(path, text, [*keys, field[1]])}: unknown key {field[1]!r}.{suggestion(field[1], known)}"
+        return f"{_place(path, text, [*keys, field[1]])}: {_explain_stranger(field[1], kind)}"
     if "matching regex" in cause:
         cause = next((_FORMS[key] for key in keys if key in _FORMS), cause)
     if cause.startswith("Invalid enum value"):
         cause += f". Choose from: {', '.join(_choices(kind)[keys[-1]])}."
     return f"{_place(path, text, keys)}: {keys[-1] + ': ' if keys else ''}{cause}"
+
+
+def _explain_stranger(key: str, kind: type) -> str:
+    """In TOML, a key belongs to the last heading above it."""
+    info = msgspec.inspect.type_info(kind)
+    if isinstance(info, msgspec.inspect.StructType) and key in _own_keys(info):
+        return f"{key!r} is not a key of the table above it. Move it to the top, before the first [heading]."
+    if tables := [name for name, held in _fields(info) if key in _own_keys(held)]:
+        return f"{key!r} is not a key of this table. It belongs to {' or '.join(dict.fromkeys(tables))}."
+    return f"unknown key {key!r}.{suggestion(key, [name for name, _ in _fields(info)])}"
+
+
+def _own_keys(info: Any) -> list[str]:
+    if isinstance(info, msgspec.inspect.StructType):
+        return [field.encode_name for field in info.fields]
+    return [key for each in _inner(info) for key in _own_keys(each)]
 
 
 def _place(path: Path, text: str, keys: list[str]) -> str:
@@ -105,7 +120,7 @@ def _place(path: Path, text: str, keys: list[str]) -> str:
 def _fields(info: Any) -> list[tuple[str, Any]]:
     """The name and type of every key, at any depth."""
     if isinstance(info, msgspec.inspect.StructType):
-        return [pair for field in info.fields for pair in ((field.name, field.type), *_fields(field.type))]
+        return [pair for field in info.fields for pair in ((field.encode_name, field.type), *_fields(field.type))]
     return [pair for each in _inner(info) for pair in _fields(each)]
 
 

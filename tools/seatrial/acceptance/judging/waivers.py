@@ -73,11 +73,11 @@ def _is_about(waiver: Waiver, check: Check) -> bool:
 
 def _covered(waiver: Waiver, names: set[str], finding: Finding) -> list[str] | None:
     def is_named(host: str) -> bool:
-        return not names or not names.isdisjoint((host.lower(), short_name(host)))
+        return waiver.hosts is None or not names.isdisjoint((host.lower(), short_name(host)))
 
     if waiver.xid and not re.search(rf"\bXid {waiver.xid}\b", finding.measured):
         return None
     if finding.hosts:
         return list(filter(is_named, finding.hosts)) or None
     # What is no host's fault takes a waiver for all of them, unless it was seen on one alone.
-    return [] if not names or (len(finding.involved) == 1 and is_named(finding.involved[0])) else None
+    return [] if waiver.hosts is None or (len(finding.involved) == 1 and is_named(finding.involved[0])) else None
