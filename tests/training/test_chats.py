@@ -72,6 +72,27 @@ def test_tools_reach_the_template_as_they_were_written():
         assert list(file_pieces([table], reading.document))[::2] == ['w1 sound {"depth": 3}', 'w1 drift {"knots": 2}']
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "{{ each | tojson }}",
+        "{{ each }}",
+        "{{ '' + each }}",
+        '{% for k, v in each | items %}{"{{ k }}": {{ v }}}{% endfor %}',
+    ],
+)
+def test_arguments_in_a_string_are_encoded_once_whichever_form_the_template_expects(arguments):
+    call = {"type": "function", "function": {"name": "sound", "arguments": '{"depth": 3}'}}
+    template = "{% for call in messages[0].tool_calls %}{% set each = call.function.arguments %}sound ARGS{% endfor %}"
+    tokenizer = Tokenizer(gemma(chat_template=template.replace("ARGS", arguments)))
+    row = {"messages": [turn("assistant", None, tool_calls=[call])]}
+    now, saved_earlier = Reading(tokenizer), Reading(tokenizer, version=2)
+    assert now.document(row, "here") == 'sound {"depth": 3}'
+    assert (now.key != saved_earlier.key) == ("tojson" in arguments)
+    if "tojson" in arguments:
+        assert "\\" in saved_earlier.document(row, "here")
+
+
 def test_a_new_template_is_not_served_from_the_cache():
     json_lines("chats.jsonl", CHAT, CHAT)
     for template, words in (TEMPLATE, "<bos> <turn>"), (TEMPLATE.replace("<turn>", "w1"), "<bos> w1"):

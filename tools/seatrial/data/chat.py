@@ -2,6 +2,8 @@
 # SPDX-License-Identifier: MIT-0
 """Chats as text, through the tokenizer's own template."""
 
+import contextlib
+import copy
 import functools
 import hashlib
 import json
@@ -18,8 +20,8 @@ from seatrial.data.turns import Turn
 class ChatTemplate:
     """Nothing is loaded before the first chat, so a tokenizer for plain text need not have one."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, *, decodes_arguments: bool) -> None:
+        self._tokenizer, self._decodes_arguments = tokenizer, decodes_arguments
         self._whole: set[tuple[object, ...]] = set()
         """Sequences of roles of which it was seen to keep every turn."""
 
@@ -28,11 +30,16 @@ class ChatTemplate:
         tokens = [token_text(self._tokenizer.settings.get(key)) for key in ("bos_token", "eos_token")]
         return hashlib.sha256(json.dumps(self._source and [self._source, tokens]).encode()).hexdigest()
 
+    @property
+    def may_decode_arguments(self) -> bool:
+        """Whether that could change the text of a chat which the template takes as it is."""
+        source = json.dumps(self._source)
+        return self._decodes_arguments and "tojson" in source and "arguments" in source
+
     def render(self, turns: list[Turn], tools: Any, place: str) -> Templated:
         """Refuses a chat of which the template would leave something out."""
         text = self.apply(turns, tools, place)
-        calls = [call for turn in turns for call in _listed(turn.get("tool_calls"))]
-        for what, names in ("call of", map(_name, calls)), ("tool", map(_name, _listed(tools))):
+        for what, names in ("call of", map(_name, _calls_in(turns))), ("tool", map(_name, _listed(tools))):
             if lost := next((name for name in names if name not in text), None):
                 raise self._leaves_out(f"the {what} {lost}", place)
         roles = tuple((turn["role"], bool(turn["content"]), "tool_calls" in turn) for turn in turns)
@@ -57,6 +64,17 @@ class ChatTemplate:
         return spans
 
     def apply(self, turns: list[Turn], tools: Any, place: str, *, prompts: bool = False) -> str:
+        """OpenAI's format has a call's arguments as a string of JSON. Some templates expect an object."""
+        encoded = _encoded_arguments(turns) if self._decodes_arguments else []
+        if not encoded:
+            return self._fill(turns, tools, place, prompts)
+        with contextlib.suppress(UsageError):
+            text = self._fill(turns, tools, place, prompts)
+            if all(each.strip() in text and json.dumps(each) not in text for each in encoded):
+                return text
+        return self._fill(_with_decoded_arguments(turns, place), tools, place, prompts)
+
+    def _fill(self, turns: list[Turn], tools: Any, place: str, prompts: bool) -> str:
         tokenizer = self._loaded
         try:
             return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, add_generation_prompt=prompts))
@@ -101,7 +119,30 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _name(tool: object) -> str:
-    """Of a tool or of a call."""
+def _calls_in(turns: list[Turn]) -> list[dict[str, Any]]:
+    return [_record_of(call) for turn in turns for call in _listed(turn.get("tool_calls"))]
+
+
+def _encoded_arguments(turns: list[Turn]) -> list[str]:
+    return [call["arguments"] for call in _calls_in(turns) if isinstance(call.get("arguments"), str)]
+
+
+def _with_decoded_arguments(turns: list[Turn], place: str) -> list[Turn]:
+    turns = copy.deepcopy(turns)
+    for call in _calls_in(turns):
+        if isinstance(call.get("arguments"), str):
+            try:
+                call["arguments"] = json.loads(call["arguments"].strip() or "{}")
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"{place}: the arguments of the call of {_name(call)} are not JSON: {error}") from None
+    return turns
+
+
+def _record_of(tool: object) -> dict[str, Any]:
+    """Of a tool or of a call, with or without OpenAI's wrapping."""
     record = (tool.get("function") or tool) if isinstance(tool, dict) else None
-    return str(record.get("name") or "") if isinstance(record, dict) else ""
+    return record if isinstance(record, dict) else {}
+
+
+def _name(tool: object) -> str:
+    return str(_record_of(tool).get("name") or "")

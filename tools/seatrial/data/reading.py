@@ -11,17 +11,18 @@ from seatrial.data.tokenizer import Tokenizer
 
 
 class Reading:
-    version = 2
+    version = 3
     """Saved with each position. Raise it, and keep the old way, whenever the same source would give other tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, *, answers_only: bool = False) -> None:
-        self.answers_only = answers_only
-        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, *, answers_only: bool = False, version: int | None = None) -> None:
+        self.answers_only, self.version = answers_only, version or self.version
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, decodes_arguments=self.version >= 3)
 
     @property
     def key(self) -> tuple[object, ...]:
         """All that the tokens depend on, but for the source."""
-        key = self.version, self.tokenizer.fingerprint, self.tokenizer.marks, self.template.fingerprint
+        version = 3 if self.template.may_decode_arguments else 2  # So that other caches stay in use.
+        key = version, self.tokenizer.fingerprint, self.tokenizer.marks, self.template.fingerprint
         return (*key, "answers only") if self.answers_only else key
 
     def files(self, name: str, config: str | None) -> list[Path]:

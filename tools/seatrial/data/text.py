@@ -35,13 +35,14 @@ def is_on_the_hub(name: str) -> bool:
 
 
 def reading_for(args: argparse.Namespace, tokenizer: Tokenizer, saved: Sequence[Position]) -> Reading:
-    is_first = saved and saved[0].get("version", FirstReading.version) == FirstReading.version
+    version = saved[0].get("version", FirstReading.version) if saved else Reading.version
+    is_first = version == FirstReading.version
     answers_only = getattr(args, "assistant_only_loss", False)
     if answers_only and args.dataset.lower() == "builtin":
         raise UsageError("--assistant_only_loss needs a --dataset of chats or completions")
     if answers_only and is_first:
         raise UsageError("this run was saved without --assistant_only_loss. Leave it out, or start in another folder.")
-    return FirstReading(tokenizer.name) if is_first else Reading(tokenizer, answers_only=answers_only)
+    return FirstReading(tokenizer.name) if is_first else Reading(tokenizer, answers_only=answers_only, version=version)
 
 
 def open_batches(
