@@ -67,7 +67,8 @@ def found(checks):
         ({"EnforcedPowerLimit": 500_000}, "WARN", "a power limit of 500 W"),
         ({"EccMode": [0, 0], "TotalEccErrors": None}, "WARN", "ECC mode 0"),
         ({"VbiosVersion": "96.00.30"}, "WARN", "firmware 96.00.30"),
-        ({"processes": [41, 42]}, "WARN", "it is in use by the processes 41, 42"),
+        ({"held_gib": 61}, "FAIL", "76% of its memory is held, and no process is listed"),
+        ({"processes": [41, 42], "held_gib": 61}, "WARN", "it is in use by the processes 41, 42"),
     ],
 )
 def test_a_sick_gpu_is_named_among_its_peers(health_of, fault, status, measured):
@@ -95,7 +96,9 @@ def test_what_a_gpu_does_not_say_is_not_judged(health_of, monkeypatch):
         ("WARN", "a", "the GPU driver gave no usable answer (nothing within 2 s)")
     ]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1")
-    assert not found(judge_health({"a": health_of([{"processes": [7]}, {}, {"error": 4}])}))  # Other jobs' GPUs.
+    assert not found(
+        judge_health({"a": health_of([{"processes": [7], "held_gib": 61}, {}, {"error": 4}])})
+    )  # Other jobs' GPUs.
 
 
 def test_hosts_are_compared_and_a_warning_fails_no_host(health_of):

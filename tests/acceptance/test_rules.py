@@ -214,3 +214,17 @@ def test_a_host_that_is_cut_off_is_still_loaded_and_the_others_pass_without_it()
     assert row(result, "compute").data["coverage"] == {"passed": 31, "failed": ["n0001:3"], "not_judged": {}}
     assert row(result, "ddp").data["coverage"]["not_judged"] == {"its host has failed reach": ["n0001"]}
     assert result.summary["good_hosts"] == ["n0000", "n0002", "n0003"] and "n0001" not in fleet.answered["stream"]
+
+
+def test_a_device_that_lacks_a_product_fails_only_if_its_like_have_it():
+    def guilty(*able):
+        class WithFloat8(Fleet):
+            def _load(self, ranks, request):
+                loaded = super()._load(ranks, request)
+                if ranks[0].host in able:
+                    loaded.works["the fp8 product"] = loaded.works["the bf16 product"]
+                return loaded
+
+        return WithFloat8(3, 2).accept(only=["compute"]).guilty()
+
+    assert (guilty(), guilty("n0000", "n0002"), guilty("n0000", "n0001", "n0002")) == ([], ["n0001"], [])

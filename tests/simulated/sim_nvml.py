@@ -40,6 +40,7 @@ HEALTHY = {
     "fabric_health": [0xAA, 1],  # Each of the mask's four flags is false, and the summary is healthy.
     "domain": [0, 0],
     "processes": [],
+    "held_gib": 0.5,
     "xids": [],
     "error": 0,
     "hangs": False,
@@ -153,6 +154,10 @@ class Library:
             value = known.get((each.fieldId, each.scopeId))
             each.nvmlReturn = nvml.NVML_ERROR_NOT_SUPPORTED if value is None else 0
             each.valueType, each.value.ullVal = nvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG, value or 0
+
+    @staticmethod
+    def _of_MemoryInfo(gpu, _, memory):
+        memory._obj.total, memory._obj.used = 80 << 30, int(gpu["held_gib"] * 2**30)
 
     @staticmethod
     def _of_ComputeRunningProcesses(gpu, _, count, table):

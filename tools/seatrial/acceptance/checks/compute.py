@@ -93,6 +93,8 @@ def judge(evidence: Evidence) -> list[Judgement]:
     wrong, loaded = {rank: some(what.values(), 2) for rank, what in faults.items()}, evidence.readings(Load)
     action = "It corrupts data in silence: drain the host, and have the device replaced."
     findings = blame_each(evidence, wrong, loaded, "the same bits", action)
+    lacking = _lacking(evidence, works)
+    findings += blame_each(evidence, lacking, loaded, "all that its like can do", "Compare its driver and libraries.")
     if nameless:
         measured = some(dict.fromkeys(what for each in nameless.values() for what in each.values()), 2)
         advice = "No one device is shown to be wrong. Suspect the software, or add a like host to tell."
@@ -109,8 +111,22 @@ def judge(evidence: Evidence) -> list[Judgement]:
         )
     calls = sum(work.calls for by_rank in works.values() for work in by_rank.values())
     good = f"all {calls:,} results of {len(loaded)} ranks are right"
-    values = judge_apart(evidence, "compute", outcomes, dict.fromkeys(nameless, "") | wrong, findings, good)
+    values = judge_apart(evidence, "compute", outcomes, dict.fromkeys(nameless, "") | lacking | wrong, findings, good)
     return values + judge_speeds(evidence, "compute speed", outcomes, functools.partial(_windows, evidence))
+
+
+def _lacking(evidence: Evidence, works: Mapping[tuple[int, str], Mapping[Rank, Work]]) -> dict[Rank, str]:
+    """A probe leaves out what its device refuses, such as float8. That is sound only if like devices refuse it too."""
+    ranks_by_round: dict[int, set[Rank]] = collections.defaultdict(set)
+    for (number, _), by_rank in works.items():
+        ranks_by_round[number].update(by_rank)
+    lacking: dict[Rank, str] = {}
+    for (number, name), by_rank in works.items():
+        able = {evidence.devices[rank].model for rank in by_rank}
+        for rank in sorted(ranks_by_round[number] - by_rank.keys()):
+            if evidence.devices[rank].model in able:
+                lacking.setdefault(rank, f"it cannot run {name}, and like devices can")
+    return lacking
 
 
 def _wrong_results(evidence: Evidence, name: str, works: Mapping[Rank, Work]) -> dict[Rank, tuple[str, bool]]:

@@ -29,11 +29,16 @@ _NONE_IS_HEALTHY = {
     "logged_faults": Aspect("past faults", WARN, "the kernel's log has {}", "Reset it, unless that was done since."),
 }
 CORRECTED = Aspect("ECC errors", FAIL, "{:,} corrected ECC errors", REPLACE)
+_HELD = Aspect(
+    "", FAIL, "{:.0%} of its memory is held, and no process is listed", "Look for its holder on the host, or reset it."
+)
 _MOST_CORRECTED = 20_000_000  # As in Azure's health checks.
 
 
 def judge_health(hosts: Mapping[str, Health]) -> list[Check]:
     graded, unknown = faults_of(hosts)
+    for host, health in hosts.items():
+        graded += [_HELD.of(host, gpu, gpu.held_share, "none") for gpu in health.gpus if gpu.is_held_by_nobody]
     sources = some(dict.fromkeys(health.source for health in hosts.values()))
     count = sum(len(health.gpus) for health in hosts.values())
     return rows_of("gpu health", graded, unknown, f"{count} GPUs have no fault in what {sources} reports")

@@ -120,9 +120,9 @@ def _gpu(index: int, handle: Any, logged: dict[tuple[int, int], list[str]] | Non
     pending = rows[2] if rows else ask(nvml.nvmlDeviceGetRetiredPagesPendingStatus)
     actions, links = _fields(handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]), _links_up(handle)
     megabytes, (fabric_fault, domain) = of_links(nvml.NVML_FI_DEV_NVLINK_GET_SPEED), read_fabric(handle)
-    running = ask(nvml.nvmlDeviceGetComputeRunningProcesses)
+    running, memory = ask(nvml.nvmlDeviceGetComputeRunningProcesses), ask(nvml.nvmlDeviceGetMemoryInfo)
     if not _is_visible(index, ask(nvml.nvmlDeviceGetUUID) or ""):
-        running = []
+        running, memory = [], None
     return Gpu(
         index,
         model=nvml.nvmlDeviceGetName(handle),  # Every sound GPU that is ours answers this.
@@ -148,6 +148,7 @@ def _gpu(index: int, handle: Any, logged: dict[tuple[int, int], list[str]] | Non
         power_limit=watts(nvml.nvmlDeviceGetEnforcedPowerLimit),
         default_power_limit=watts(nvml.nvmlDeviceGetPowerManagementDefaultLimit),
         processes=None if running is None else [process.pid for process in running],
+        held_share=round(memory.used / memory.total, 2) if memory and memory.total else None,
         logged_faults=logged.get((pci.domain, pci.bus), []) if logged is not None and pci else None,
     )
 

@@ -4,6 +4,8 @@
 
 import msgspec
 
+_MOST_HELD_AT_REST = 0.25  # The driver reserves a little, and a desktop takes more.
+
 
 class Gpu(msgspec.Struct, omit_defaults=True):
     index: int
@@ -39,6 +41,8 @@ class Gpu(msgspec.Struct, omit_defaults=True):
     default_power_limit: float | None = None
     """Both in watts."""
     processes: list[int] | None = None
+    held_share: float | None = None
+    """Of its memory."""
     logged_faults: list[str] | None = None
     """In the kernel's log, since the host started."""
     warnings: list[str] = []
@@ -47,6 +51,11 @@ class Gpu(msgspec.Struct, omit_defaults=True):
     parts_known: int | None = None
     parts_unknown: list[str] = []
     """Where its maker judges each part: how many it could judge, and those that it could not."""
+
+    @property
+    def is_held_by_nobody(self) -> bool:
+        """Means something only before our own ranks start, since a container may be shown no process at all."""
+        return not self.processes and (self.held_share or 0) > _MOST_HELD_AT_REST
 
 
 class Health(msgspec.Struct, omit_defaults=True):

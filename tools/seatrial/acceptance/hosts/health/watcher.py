@@ -18,6 +18,8 @@ from seatrial.base.secrets import redact
 
 _SAMPLE_SECONDS = 1.0
 
+_SECONDS_TO_FREE = 5
+
 
 class Watcher:
     """It watches from now on, and ends when its last asker has. A forked process may ask too."""
@@ -51,6 +53,10 @@ class Watcher:
 def read_health(seconds: float) -> Health | None:
     with contextlib.closing(Watcher()) as watcher:
         watched = watcher.ask(seconds, read_again=False)
+        if watched and any(gpu.is_held_by_nobody for gpu in watched.before.gpus):
+            time.sleep(_SECONDS_TO_FREE)  # The driver may still be clearing up after the job before.
+            watched = watcher.ask(seconds, read_again=True)
+            return watched.after if watched else None
     return watched.before if watched else None
 
 
