@@ -40,6 +40,9 @@ def judged(runs, baseline, margin=None):
         ({"throughput": [1000, 500, 900]}, "INCOMPLETE", "too uneven to tell"),
         ({"throughput": [1100, 700, 900]}, "PASS", "too uneven to show"),
         ({"throughput": [1000, 500] * 3}, "INCOMPLETE", "too uneven to tell"),
+        ({"loss": [2.0] * 5 + [3.5] * 10}, "FAIL|INCOMPLETE", "loss went"),
+        ({"accuracy": [0.9, 0.9, 0.1]}, "INCOMPLETE", "accuracy went"),
+        ({"throughput": 1500}, "PASS", "stale"),
         ({"loss": None}, "FAIL", "this run has no loss"),
         ({"reward": 1}, "FAIL", "the baseline has no reward"),
         ({"conditions": {"nodes": "2", "ranks a node": "1"}}, "FAIL", "nodes 1, not 2; ranks a node 2, not 1"),
@@ -49,7 +52,16 @@ def judged(runs, baseline, margin=None):
 )
 def test_each_measure_is_gated_in_its_direction_and_only_against_its_like(changes, verdict, said):
     found = judged([made_run(**{"accuracy": 0.9} | changes)], [made_run(accuracy=0.9)])
-    assert found[0] == verdict and said in found[1]
+    assert found[0] in verdict.split("|") and said in found[1]
+
+
+def test_a_baseline_that_no_gate_could_use_is_no_pass():
+    silent, uneven = made_run(), made_run(throughput=[1000, 700, 400])
+    silent.measures = {}
+    runs = (silent, uneven, made_run(throughput=[1000, 990, 600]), made_run(throughput=[1000]))
+    verdicts = [Result("benchmark", [Check("ran", "PASS", ""), *gate.judge_as_baseline([run])]).verdict for run in runs]
+    assert verdicts == ["INCOMPLETE", "INCOMPLETE", "PASS", "PASS"]
+    assert [judged([uneven], [uneven], margin)[0] for margin in (None, 0.1)] == ["INCOMPLETE", "PASS"]
 
 
 def test_a_run_that_either_side_lacks_fails():

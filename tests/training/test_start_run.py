@@ -10,7 +10,7 @@ import pytest
 
 from seatrial import protocol
 from tests.ranks import NAME_HOSTS, Job, host_per_rank
-from tests.support import losses_of, result_of, rows_of, script
+from tests.support import losses_of, result_of, rows_of, script, snapshot_of
 
 IMPORTS = """
 import os, random, signal, sys, time
@@ -292,3 +292,13 @@ def test_no_path_of_a_run_may_be_a_url():
     for options, resume in (("metrics_textfile='gs://b/m'", ""), ("", "run.resume(folder='s3://b/run')")):
         source = f"with seatrial.start_run('out', device='cpu', {options}) as run: {resume or 'pass'}"
         assert "is a URL" in job(1, source).finish(2) and not list(Path().glob("*:"))
+
+
+def test_a_benchmarks_repeat_neither_resumes_nor_prunes_the_real_checkpoints():
+    source = training("run.log(loss=loss)").replace(
+        "for step in", "run.resume('real', folder='real')\n        for step in"
+    )
+    job(1, source).finish()
+    before = snapshot_of("real")
+    job(1, source, env=protocol.JobContext(benchmark_dir="repeat").encode()).finish()
+    assert len(rows_of("repeat")) == 6 and snapshot_of("real") == before and list(Path("repeat").rglob("step-*"))

@@ -13,6 +13,8 @@ from seatrial.benchmark.records import BEST_THROUGHPUT, LOSS, MEMORY, SPEEDS, TH
 from seatrial.results.result import FAIL, PASS, SKIP, WARN, Check
 
 _STANDARD_ERRORS = 3
+_DROP_TO_CATCH = 0.2
+_NOTHING_LOGGED = "the script logs nothing. Call run.log inside seatrial.start_run."
 _NEW_BASELINE = "Run as the baseline did, or record a new one."
 
 
@@ -21,7 +23,7 @@ class State(str, enum.Enum):
 
     REGRESSED = "regressed"
     UNCLEAR = "unclear"
-    """A throughput has fallen far, but its repeats differ by as much."""
+    """It has become far worse, but its repeats differ by as much."""
     SUSPECT = "suspect"
     """A little worse. More repeats may tell."""
     IMPROVED = "improved"
@@ -65,7 +67,7 @@ def _compare(run: Run, name: str, earlier: Sequence[float], stated_margin: float
     norm = _norm(earlier, later, measure.least_margin)
     if name in SPEEDS and stated_margin is not None:
         norm = Norm(norm.level, stated_margin, stated_margin)
-    # Repeats that have become uneven must not excuse their own slowness.
+    # Repeats that have become uneven must not excuse themselves.
     by_baseline = _norm(earlier, earlier, measure.least_margin).margin if len(earlier) > 1 else 0
     worsening = after - before if measure.better == "lower" else before - after
 
@@ -74,7 +76,7 @@ def _compare(run: Run, name: str, earlier: Sequence[float], stated_margin: float
 
     if exceeds(norm.margin):
         state = State.REGRESSED
-    elif name in SPEEDS and exceeds(max(norm.finest_coarse_margin, by_baseline)):
+    elif (name in SPEEDS or len(later) > 1) and exceeds(max(norm.finest_coarse_margin, by_baseline)):
         state = State.UNCLEAR
     elif exceeds(1 - norm.suspicious):
         state = State.SUSPECT
@@ -142,7 +144,27 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], stated_margin: float | N
             checks.append(Check(name, FAIL, f"not compared: {why}"))
         elif run and earlier:
             checks += _judge_pair(name, run, earlier, compare(run, earlier, stated_margin))
+            if stated_margin is None and (why := _too_uneven(earlier)):
+                checks.append(Check.missing(f"{title}: the baseline", why))
     return checks
+
+
+def judge_as_baseline(runs: Sequence[Run]) -> list[Check]:
+    """With no baseline, this may become one. Its user must learn now that no gate could use it."""
+    checks = []
+    for run in (run for run in runs if run.verdict == PASS):
+        has_figures = any(each.values for each in run.measures.values())
+        if why := _too_uneven(run) if has_figures else _NOTHING_LOGGED:
+            checks.append(Check.missing(f"{run.title} as a baseline", why))
+    return checks
+
+
+def _too_uneven(run: Run) -> str | None:
+    sides = [counted(name, _values(run, name)) for name in SPEEDS]
+    margins = [_norm(each, each, 0).margin for each in sides if len(each) > 1]
+    if not margins or min(margins) < _DROP_TO_CATCH:
+        return None
+    return f"its repeats differ so much that a drop of {min(margins):.0%} would pass. Record one on a quiet cluster."
 
 
 def _judge_pair(name: str, run: Run, earlier: Run, comparisons: list[Comparison]) -> list[Check]:
@@ -153,7 +175,7 @@ def _judge_pair(name: str, run: Run, earlier: Run, comparisons: list[Comparison]
     if new and not earlier.is_of_earlier_release:
         faults.append(f"not compared: the baseline has no {some(new)}. Record a new one.")
     if not (faults or comparisons):
-        faults.append("not compared: the script logs nothing. Call run.log inside seatrial.start_run.")
+        faults.append(f"not compared: {_NOTHING_LOGGED}")
     checks = [Check(name, FAIL, "; ".join(faults)) if faults else _without_regression(name, comparisons)]
     if new and earlier.is_of_earlier_release:
         checks.append(Check(f"{run.title}: newer measures", SKIP, f"the baseline's release did not record {some(new)}"))
@@ -170,6 +192,8 @@ def _without_regression(name: str, comparisons: list[Comparison]) -> Check:
         warnings.append(f"the repeats are too few or too uneven to show a slowdown below {best.margin:.0%}")
     if best and best.state is State.SUSPECT:
         warnings.append(f"{best}, which is close to failing")
+    if best and best.state is State.IMPROVED and best.before < (1 - _DROP_TO_CATCH) * best.after:
+        warnings.append(f"{best}, so the baseline is stale and would hide a drop. Record a new one")
     if loss and loss.state is State.IMPROVED:
         warnings.append(f"{loss}, though the same run should give the same loss")
     detail = f"no regression in {some(by_measure)}" + "".join(

@@ -27,8 +27,10 @@ def read_baseline(path: Path) -> Measured:
 def conclude(now: Measured, baseline: Measured | None, margin: float | None, *, strict: bool) -> None:
     scaling.note_efficiencies(now.runs)
     now.result.summary["runs"] = msgspec.to_builtins(now.runs)
-    if baseline and not now.result.interrupted:
-        now.result.checks += gate.judge(now.runs, baseline.runs, margin)
+    if not now.result.interrupted:
+        now.result.checks += (
+            gate.judge(now.runs, baseline.runs, margin) if baseline else gate.judge_as_baseline(now.runs)
+        )
     if strict:
         now.result.make_strict()
 

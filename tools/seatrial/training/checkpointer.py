@@ -16,7 +16,6 @@ from seatrial.base import status
 from seatrial.base.claim import Claim
 from seatrial.base.console import some, tell
 from seatrial.base.errors import Failure
-from seatrial.base.files import local_path
 from seatrial.base.identity import Identity
 from seatrial.distributed import runtime
 from seatrial.distributed.device import CPU, backend_for, make_current, synchronize
@@ -27,6 +26,7 @@ from seatrial.training import extras
 from seatrial.training.checkpoint_loading import EXTRAS, Saved
 from seatrial.training.checkpoint_pool import Pool, pool
 from seatrial.training.checkpoint_writing import Publisher
+from seatrial.training.run_folder import place_for_state
 from seatrial.training.sharing import find_sharing
 from seatrial.training.unlike import find_unlike, set_apart
 from seatrial.training.verdicts import digest
@@ -52,7 +52,7 @@ class Checkpointer:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, got {keep}")
         runtime.setup_torch()
-        self.folder = local_path(folder)
+        self.folder = place_for_state(folder)
         self.last: Path | None = None
         """The checkpoint that was last saved or loaded."""
         self.line: str | None = None
@@ -154,7 +154,7 @@ class Checkpointer:
         """The newest checkpoint that every rank can get at, and whose every byte is as it was saved."""
         self.wait()
         self.defects = []
-        for path in self._candidates(local_path(source or self.folder)):
+        for path in self._candidates(place_for_state(source or self.folder)):
             if not (defect := self._defect(path)):
                 return path
             self.defects.append(f"{path}: {defect}")

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seatrial.base.errors import Failure, UsageError
-from seatrial.base.files import local_path
 from seatrial.distributed.failures import has_lost_a_peer
 from seatrial.distributed.runtime import barrier, reduced
 from seatrial.protocol import Kind
@@ -25,6 +24,7 @@ from seatrial.results.result import FAIL, PASS, WARN, Check
 from seatrial.training.batches import Batch, Batches
 from seatrial.training.lifecycle import Lifecycle
 from seatrial.training.options import RunOptions
+from seatrial.training.run_folder import is_a_repeat, place_for_state
 from seatrial.training.stores import Keeper, Store, UsersStore
 from seatrial.training.unread import LOSS, Unread
 
@@ -103,9 +103,8 @@ class Run(Lifecycle):
         tracked = self._tracking()
         if tracked.is_open:
             raise UsageError("run.resume comes once, and before run.steps")
-        saved = tracked.open(
-            local_path(folder or self.output_dir / "checkpoints"), source, keep, identity, keep_settings
-        )
+        folder = place_for_state(folder or self.output_dir / "checkpoints")
+        saved = tracked.open(folder, None if is_a_repeat() else source, keep, identity, keep_settings)
         self.step = self._saved_step = tracked.step
         return saved
 

@@ -13,7 +13,6 @@ import torch
 
 from seatrial.base.console import progress
 from seatrial.base.errors import UsageError
-from seatrial.base.files import local_path
 from seatrial.base.identity import another_run
 from seatrial.data import mnist
 from seatrial.distributed.runtime import collected, reduced
@@ -22,6 +21,7 @@ from seatrial.kit.images.source import images_for
 from seatrial.results.result import SKIP, Check
 from seatrial.training.batches import Batches
 from seatrial.training.loop import Run
+from seatrial.training.run_folder import place_for_state
 from seatrial.training.verdicts import nothing_to_train
 
 _FEWEST_STEPS = 5
@@ -45,7 +45,7 @@ class Epochs:
 
     def __init__(self, run: Run, args: argparse.Namespace) -> None:
         self._run, self._args = run, args
-        self._path = local_path(args.checkpoint_path.replace("{output_dir}", str(run.output_dir)))
+        self._path = place_for_state(args.checkpoint_path.replace("{output_dir}", str(run.output_dir)))
         run.claim(self._path.parent, self._path.name)
         with run.busy():
             self._snapshot = Snapshot(self._path)

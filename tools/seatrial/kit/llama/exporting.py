@@ -24,6 +24,7 @@ from seatrial.protocol import Kind
 from seatrial.training.checkpoint_files import read_state, steps_in
 from seatrial.training.loop import Run
 from seatrial.training.options import RunOptions
+from seatrial.training.run_folder import place_for_state
 
 _OF_ONE_START = {each.name for each in fields(RunOptions)} - {"seed"} | {"defaulted", "inapplicable", "export_to"}
 """Flags that have no bearing on the trained weights."""
@@ -46,8 +47,8 @@ class Exporter:
     def __init__(self, run: Run, args: argparse.Namespace) -> None:
         self._run, self._args = run, args
         self._flags = _digest({name: value for name, value in vars(args).items() if name not in _OF_ONE_START})
-        self._checkpoints = Path(args.checkpoint_dir or run.output_dir / "checkpoints")
-        self._receipt_file = Path(args.checkpoint_dir or run.output_dir) / "export.json"
+        self._checkpoints = place_for_state(args.checkpoint_dir or run.output_dir / "checkpoints")
+        self._receipt_file = place_for_state(args.checkpoint_dir or run.output_dir) / "export.json"
         self._receipt: _Receipt | None = None
         """Of this very run. Only rank 0 has it."""
         self._has_exported = False
