@@ -80,11 +80,11 @@ def test_a_finding_has_its_serial_numbers_and_commands_that_need_no_file():
     found = {row.name: each for row in result.checks for each in findings_of(row)}
     assert found["compute speed"].serials[0] == "n0001: BOX-1" and "rank 0: S-0" in found["compute speed"].serials[1]
     tools = {
-        name: re.findall(r"dcgmi diag|ib_write_bw|all_reduce_perf|fio|test", each.vendor_test)[0]
+        name: re.findall(r"dcgmi diag|ib_write_bw|all_reduce_perf|fio", each.vendor_test)[0]
         for name, each in found.items()
+        if each.vendor_test
     }
     assert tools == {
-        "site quoted": "test",
         "links": "ib_write_bw",
         "storage /my fs speed": "fio",
         "compute speed": "dcgmi diag",
@@ -93,12 +93,10 @@ def test_a_finding_has_its_serial_numbers_and_commands_that_need_no_file():
     keep_files = (
         'seatrial() { while (($#)); do [[ $1 != --expect && $1 != --hostfile ]] || cat "$2" >"given$1"; shift; done; }'
     )
-    for name, expected in (
-        ("compute speed", Contract(bf16_tflops=500)),
-        ("site quoted", Contract(site_checks=[check])),
-    ):
+    Path("YOUR_CONTRACT.toml").write_text("bf16_tflops = 1")
+    for name, floor in (("compute speed", 500), ("site quoted", 1)):
         run("bash", "-c", f"{keep_files}; {found[name].repeat}")
-        assert read_contract(Path("given--expect")) == expected
+        assert read_contract(Path("given--expect")) == Contract(bf16_tflops=floor)
         assert Path("given--hostfile").read_text().split() == [*found[name].hosts, "n0002", "n0003"]
     run("bash", "-n", input="\n".join(each.vendor_test for each in found.values()))
 

@@ -68,7 +68,7 @@ def test_the_manuals_way_from_delivery_to_the_weekly_check(scratch):
         first = result_of("runs/delivery")
         assert failures(first) == {"site firmware": ["node2"]} and first["summary"]["occasion"]["cluster"] == "lab"
         (finding,) = first["by_name"]["site firmware"]["data"]["findings"]
-        assert "node2.bin: FAILED" in finding["measured"] and "are unchanged" in run("sh", "-c", judge, code=1).stderr
+        assert finding["measured"] == "exit code 1" and "are unchanged" in run("sh", "-c", judge, code=1).stderr
         repeated = allocated(finding["repeat"].replace("seatrial", shlex.join(SEATRIAL), 1), 1)
         assert "--exclude=node2" in repeated.stdout
 

@@ -51,7 +51,13 @@ def test_ordinary_words_stay():
         "--use_token",
         "--max_tokens=9",
         "hf://data/set@main",
+        "--eos_token_id=128001",
+        "--token_budget",
+        "4000000",
+        "sort_key=length",
     ]
+    config = {"eos_token_id": 2, "pad_token": "[PAD]", "token_budget": 10**9, "sort_key": "length"}
+    assert redact_all(config) == config and "QQ" not in redact("sort_key=a,api_key=QQ eos_token_secret=QQ")
     assert command_text(words) == " ".join(words) and redact_all(words) == words
 
 
@@ -70,6 +76,27 @@ def test_no_hosts_name_and_no_word_of_ours_is_taken_for_a_secret(monkeypatch, ca
 
     keep_in_clear(names)
     assert redact("rank 3 on cluster-gpu-07: login -pcluster") == "rank 3 on cluster-gpu-07: login -p***"
+
+
+def test_a_sites_command_and_its_output_stay_out_of_the_folder_and_a_token_out_of_a_launch_file(capsys):
+    contract = """
+    [[check]]
+    name = "bmc"
+    command = "echo QQ-printed; false ipmitool -P QQ-typed"
+    timeout = 5
+    [[waiver]]
+    check = "links"
+    reason = "see https://me:QQ-pasted@tickets/1"
+    until = 2100-01-01
+    """
+    expect = f"--expect={script('c.toml', contract)}"
+    done = seatrial("accept", "-n1", "--device=cpu", "--only=site", expect, "--output_dir=out", code=1)
+    assert done.stderr.count("QQ-printed") == 1 and result_of("out")["by_name"]["site bmc"]["status"] == "FAIL"
+    assert main(["judge", "out", expect, "--output_dir=again"]) == 1 and "--expect" not in result_of("again")["by_name"]
+    assert not [path for path in Path().glob("*/*") if path.is_file() and b"QQ-" in path.read_bytes()]
+
+    assert main(["render", "fsdp", "--target=job", "--", "--hf_token", "QQ-token"]) == 2
+    assert "QQ-" not in "".join(capsys.readouterr())
 
 
 def test_none_reaches_the_log_the_files_or_the_page():

@@ -56,10 +56,10 @@ def test_drift_is_shown_and_only_what_nobody_has_changed_is_replaced():
     gone, outdated = Path("3.test_cases/pytorch/ddp/pbs/train.pbs"), edited.with_name("3.container-train.sbatch")
     gone.unlink()
     case = Path("3.test_cases/pytorch/ddp/case.toml")
-    case.write_text("nodes = 7\n" + case.read_text())
+    case.write_text(case.read_text().replace("on MNIST", "on anything"))
     assert str(edited) in seatrial("render").stdout
     assert "--nodes=9" in edited.read_text() and own.read_text() == "FROM mine\n"
-    assert "--nodes=7" in outdated.read_text() and gone.exists() and edited.with_name("old.sbatch").exists()
+    assert "on anything" in outdated.read_text() and gone.exists() and edited.with_name("old.sbatch").exists()
 
 
 def test_every_sbatch_file_needs_no_log_folder_and_agrees_on_the_grace_period():

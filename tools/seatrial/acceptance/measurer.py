@@ -53,7 +53,7 @@ class Measurer:
     folder: Path = Path()
     session: Session | None = None
     site_checks: Sequence[SiteCheck] = ()
-    """With their commands as they were written. The records have them redacted."""
+    """With their commands as they were written. The records have only a digest."""
     durations: Durations = QUICK
     end: float = math.inf
     round: int = 0

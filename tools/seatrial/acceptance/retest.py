@@ -50,7 +50,7 @@ class FirstRun:
         first = self.header.expectations.contract
         if given is None and first.site_checks:
             raise UsageError(f"{self.folder} ran checks of the site's own. Pass the same --expect, to run them again.")
-        if given and (given.stated(), given.redacted().site_checks) != (first.stated(), first.site_checks):
+        if given and (given.stated(), given.redacted().site_checks) != (first.stated(), first.redacted().site_checks):
             raise UsageError(f"--expect differs from that of {self.folder} in more than its waivers")
         return given or first
 

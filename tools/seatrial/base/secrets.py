@@ -14,6 +14,13 @@ from typing import Any
 _BLANK = "***"
 _SECRET = r"(?:token|secret|password|passwd|passphrase|api[_-]?key|access[_-]key|authorization)"
 _SECRET_NAME = re.compile(rf"{_SECRET}($|[_-])|[_-]key$", re.IGNORECASE)
+# The field's own uses of these words. The harmless ones are listed, so that an unknown name stays hidden.
+_HARMLESS_NAME = re.compile(
+    r"(?<![a-z])(?:(?:bos|eos|pad|unk|sep|cls|mask|start|stop|image|per)[_-]token"
+    r"|token[_-](?:ids?|budget|count|limit|type|length|index|dropout)"
+    r"|(?:sort|text|label|input|output|target|prompt|content|metric|group|cache|primary)[_-]key)(?![a-z])",
+    re.IGNORECASE,
+)
 # A password may hold any character, so a URL's credentials end at its last @.
 _CREDENTIALS = r"(?<=://)(?:[^/\s:@]*:{0}*|[^/\s]+)(?=@)"
 _CREDENTIALS_IN_TEXT, _CREDENTIALS_IN_VALUE = (re.compile(_CREDENTIALS.format(each)) for each in (r"\S", r"[\s\S]"))
@@ -48,7 +55,7 @@ def redact(text: str) -> str:
 
 def holds_secret(name: str, value: str) -> bool:
     """Whether a variable must not go where others can read it."""
-    return bool(value and _SECRET_NAME.search(name)) or redact(value) != value
+    return bool(value and _names_a_secret(name)) or redact(value) != value
 
 
 def command_text(words: Sequence[str]) -> str:
@@ -78,18 +85,29 @@ def redact_all(value: Any) -> Any:
     return copy(value)
 
 
+def _names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name) and _SECRET_NAME.search(_HARMLESS_NAME.sub("x", name)))
+
+
 def _is_secret(name: str, value: Any) -> bool:
-    """A figure such as `seconds_per_token` is none."""
-    return bool(_SECRET_NAME.search(name)) and not isinstance(value, float)
+    """A figure is none."""
+    return _names_a_secret(name) and not isinstance(value, float)
 
 
 def _redact(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         text = _blank(secret, text) if secret in text else text
     text = (_CREDENTIALS_IN_VALUE if _URL.match(text) else _CREDENTIALS_IN_TEXT).sub(_BLANK, text)
-    for named in (_IN_HEADER, _IN_QUERY, _IN_SHELL_TEXT):
+    for named in (_IN_HEADER, _IN_QUERY):
         text = named.sub(rf"\1{_BLANK}", text)
-    return text
+    return _IN_SHELL_TEXT.sub(_blank_value, text)
+
+
+def _blank_value(found: re.Match[str]) -> str:
+    name = found[1].rstrip("= ")
+    if _SECRET_NAME.search(name) and not _names_a_secret(name):
+        return found[1] + _IN_SHELL_TEXT.sub(_blank_value, found[0].removeprefix(found[1]))
+    return found[1] + _BLANK
 
 
 def _blank(secret: str, text: str) -> str:
@@ -102,7 +120,7 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Each one's position and value: `--name value`, `--name=value` or `NAME=value`."""
     for index, word in enumerate(words):
         name, equals, value = word.partition("=")
-        if not (re.fullmatch(r"[\w.-]+", name) and _SECRET_NAME.search(name)):
+        if not (re.fullmatch(r"[\w.-]+", name) and _names_a_secret(name)):
             continue
         following = words[index + 1] if index + 1 < len(words) else ""
         if value:
@@ -118,7 +136,7 @@ def _known_secrets() -> Sequence[str]:
 @functools.lru_cache(maxsize=1)
 def _secrets_in(variables: tuple[tuple[str, str], ...], words: tuple[str, ...]) -> Sequence[str]:
     """Those that this process was given, as they are and as a message may quote them. The longest come first."""
-    found = {value for name, value in variables if _SECRET_NAME.search(name)}
+    found = {value for name, value in variables if _names_a_secret(name)}
     found |= {value for _, value in _secret_arguments(words)}
     for text in (*(value for _, value in variables), *words):
         if _URL.match(text) and (credentials := _CREDENTIALS_IN_VALUE.search(text)):

@@ -5,11 +5,13 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 
 from seatrial.base.console import say
 from seatrial.base.errors import Failure, UsageError
 from seatrial.base.flags import Parser, integer, split_at_dashes
+from seatrial.base.secrets import command_text
 from seatrial.cluster.hostlist import MAX_HOSTS
 from seatrial.render import shipped
 from seatrial.render.engine import render
@@ -19,6 +21,8 @@ from seatrial.render.request import Request, job_for
 from seatrial.spec.case import require_checkout
 from seatrial.spec.hardware import RESOURCE_NAME
 from seatrial.spec.site import GENERIC, named_site
+
+_ELSEWHERE = "Pass it in a variable such as HF_TOKEN, or after the file's name when you submit it."
 
 
 def main(words: list[str]) -> int:
@@ -33,6 +37,10 @@ def main(words: list[str]) -> int:
     target = flags["target"] = flags["target"] or next((each.targets[0] for each in platforms_of(site)), None)
     if check or not target:
         raise UsageError(f"with CASE, give --target (one of {', '.join(TEMPLATE_BY_TARGET)}), and no --check")
+    if (shown := command_text(case_flags)) != shlex.join(case_flags):
+        raise UsageError(
+            f"a launch file is kept and shared, and this would put a secret into it: {shown}. {_ELSEWHERE}"
+        )
     job = job_for(Request(**flags, case_flags=case_flags), site)
     sys.stdout.write(render(TEMPLATE_BY_TARGET[target], job=job))
     return 0

@@ -4,6 +4,8 @@
 
 import collections
 import datetime
+import functools
+import hashlib
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +20,7 @@ from seatrial.spec.terms import TERMS
 
 Text = Annotated[str, msgspec.Meta(pattern=r"\S", max_length=300)]
 Version = Annotated[str, msgspec.Meta(pattern=r"^\d{1,9}([.-]\d{1,9}){0,5}$")] | None
+_DIGEST = "digest:"
 _MOST_NICS_OF_A_DEVICE = 4  # As on AWS's p5.
 
 
@@ -48,7 +51,16 @@ class SiteCheck(Record, frozen=True):
     timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 60.0
 
     def redacted(self) -> "SiteCheck":
-        return msgspec.structs.replace(self, command=redact(self.command))
+        """For the records, which go to the vendor. No pattern finds every way to write a password into a command."""
+        if self.command.startswith(_DIGEST):
+            return self
+        return msgspec.structs.replace(self, command=_DIGEST + _slow_digest(redact(self.command)))
+
+
+@functools.cache
+def _slow_digest(text: str) -> str:
+    """With a quick one, whoever can guess the rest of a command could try out passwords."""
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), b"seatrial", 200_000).hex()[:16]
 
 
 class Contract(DeviceFloors, frozen=True, omit_defaults=True):
@@ -95,7 +107,11 @@ class Contract(DeviceFloors, frozen=True, omit_defaults=True):
         return msgspec.structs.replace(self, **{key: None for key, term in TERMS.items() if term.is_of_cluster})
 
     def redacted(self) -> "Contract":
-        return msgspec.structs.replace(self, site_checks=[each.redacted() for each in self.site_checks])
+        return msgspec.structs.replace(
+            self,
+            site_checks=[each.redacted() for each in self.site_checks],
+            waivers=[msgspec.structs.replace(each, reason=redact(each.reason)) for each in self.waivers],
+        )
 
 
 def read_contract(path: Path) -> Contract:

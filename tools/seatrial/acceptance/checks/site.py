@@ -3,14 +3,17 @@
 """The site's own commands, from the `[[check]]` tables of `--expect`."""
 
 import collections
+import dataclasses
+import functools
 
 import msgspec
 
 from seatrial.acceptance.checks.procedure import Procedure
 from seatrial.acceptance.judging.blame import blame_each, for_whole_hosts, happened_once, judge_apart
 from seatrial.acceptance.judging.evidence import Evidence, Judgement, Outcome
-from seatrial.acceptance.measurements import Rank, Request
+from seatrial.acceptance.measurements import Measured, Rank, Record, Request, raw
 from seatrial.acceptance.measurer import Measurer
+from seatrial.base.console import tell
 from seatrial.results.findings import Component, Finding
 from seatrial.spec.contract import SiteCheck
 
@@ -21,6 +24,7 @@ class Ran(msgspec.Struct, frozen=True):
     exit_code: int | None
     """None if it ran out of time."""
     last_lines: list[str]
+    """For the terminal. Only the records of release 0.3.0 have any."""
 
 
 class Run(Request[Ran], frozen=True):
@@ -35,13 +39,26 @@ class Run(Request[Ran], frozen=True):
         return Run(self.check.redacted())
 
 
-def measure(measurer: Measurer) -> None:
+def measure(shared: Measurer) -> None:
     """A command that fails runs once more."""
-    for check in measurer.site_checks:
+    for check in shared.site_checks:
+        measurer = dataclasses.replace(shared, record=functools.partial(_record_without_output, shared, check, set()))
         measurer.failures.clear()
         measurer.on_each_host(Run(check), check.timeout)
         outcomes = [each for each in measurer.evidence.outcomes(Run) if each.request.check.name == check.name]
         measurer.alone(Run(check), check.timeout, _complaints(outcomes))
+
+
+def _record_without_output(measurer: Measurer, check: SiteCheck, shown: set[str], record: Record) -> None:
+    """A command may print anything, and the run's folder is made to be sent to others."""
+    if isinstance(record, Measured) and record.readings:
+        ran = msgspec.json.decode(record.readings[0], type=Ran)
+        output = "".join(f"\n  {line}" for line in ran.last_lines)
+        if ran.exit_code != 0 and output and output not in shown:
+            shown.add(output)
+            tell(f"site {check.name} on {record.ranks[0].host} ended with:{output}")
+        record = msgspec.structs.replace(record, readings=[raw(Ran(ran.exit_code, []))])
+    measurer.record(record)
 
 
 def judge(evidence: Evidence) -> list[Judgement]:
@@ -59,11 +76,11 @@ def _judge_one(evidence: Evidence, check: SiteCheck, outcomes: list[Outcome[Ran]
         msgspec.structs.replace(each, component=Component.HOST, subject=each.hosts[0], local_ranks=[])
         if each.hosts
         else msgspec.structs.replace(each, subject="every host", action="Is it installed, and is the command right?")
-        for each in blame_each(evidence, twice, last, _EXPECTED, "Run it there, and read all that it says.")
+        for each in blame_each(evidence, twice, last, _EXPECTED, "See the job's log for its output, or run it there.")
     ]
     not_passed = {rank: "" for rank, ran in last.items() if ran.exit_code != 0}
     row, *crashes = judge_apart(evidence, name, outcomes, not_passed, findings, f"exit code 0 on {len(last)} hosts")
-    row.check.data["site_check"] = msgspec.to_builtins(check)
+    row.check.data["site_check"] = msgspec.to_builtins(check.redacted())
     once = [
         Finding(Component.HOST, rank.host, each[0], _EXPECTED, "", [rank.host])
         for rank, each in complaints.items()

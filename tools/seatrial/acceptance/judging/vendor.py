@@ -40,8 +40,8 @@ def vendor_test(evidence: Evidence, check: Check, finding: Finding, hosts: list[
     """`hosts` begin with the guilty, and go on with others to compare with. None means all."""
     procedure, on = check.data.get("procedure"), hosts or evidence.all_hosts
     device = evidence.devices.get(Rank(on[0])) or next(iter(evidence.devices.values()), None)
-    if "site_check" in check.data:
-        return _on(on[0], check.data["site_check"]["command"])
+    if "site_check" in check.data:  # Only the site has its command.
+        return ""
     if "folder" in check.data or procedure == "checkpoint":
         return _on(on[0], *fio_lines(check.data.get("folder", "."), evidence.header.plan.storage_size or 1 << 30))
     if device is None:

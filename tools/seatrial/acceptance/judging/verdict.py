@@ -203,7 +203,8 @@ class Verdict:
         plan, contract, lapses = self._header.plan, self.evidence.contract, []
         stated, ran = contract.stated(), [row.data.get("site_check") for row in rows]
         unused = sorted(stated.keys() - {key for row in rows for key in row.data.get("terms", ())})
-        unused += [f"the check {each.name}" for each in contract.site_checks if msgspec.to_builtins(each) not in ran]
+        own_checks = (each.redacted() for each in contract.site_checks)
+        unused += [f"the check {each.name}" for each in own_checks if msgspec.to_builtins(each) not in ran]
         if unused:
             flag = "--min-busbw" if plan.is_quick else "--expect"
             lapses.append(Check(flag, FAIL, f"nothing was measured for {', '.join(unused)}"))
