@@ -2,12 +2,17 @@
 # SPDX-License-Identifier: MIT-0
 """What each release wrote opens whole, and resumes to the losses that the release reached."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from seatrial.acceptance.retest import FirstRun
+from seatrial.benchmark import gate
+from seatrial.benchmark.verdict import read_baseline
+from seatrial.cli import main
 from seatrial.results.baseline import compare_speeds
 from seatrial.results.changes import changes_since
 from seatrial.results.folder import read_description
@@ -73,7 +78,7 @@ def holds(new, old):
 
 
 @pytest.mark.parametrize(
-    ("release", "case"), [*(("0.1.0", case) for case in list(RUNS)[:3]), *(("0.2.0", case) for case in RUNS)]
+    ("release", "case"), [*(("0.1.0", case) for case in list(RUNS)[:3]), *itertools.product(["0.2.0", "0.3.0"], RUNS)]
 )
 def test_a_stopped_run_resumes_with_the_same_losses(release, case):
     unpack(release)
@@ -106,6 +111,28 @@ def test_a_checkpoint_without_checksums_is_verified_as_far_as_its_own_crcs_go():
     entry = max(read_metadata(path).storage_data.values(), key=lambda each: each.length)
     flip_a_bit(path / entry.relative_path, entry.offset + entry.length // 2)
     assert defect(path, 0) == f"{entry.relative_path} has changed since it was saved"
+
+
+@pytest.mark.parametrize("folder", ["accept", "retest", "burn-in"])
+def test_an_acceptance_opens_whole_and_is_judged_as_it_was(folder, capsys):
+    def statuses(result):
+        return result["verdict"], {check["name"]: (check["status"], check["hosts"]) for check in result["checks"]}
+
+    unpack("0.3.0")
+    stored = json.loads(Path(folder, "result.json").read_text())
+    assert holds(json.loads(read_result(Path(folder)).to_json()), stored)
+    for flags in ([], ["--expect=toml/own.toml"])[: 2 if folder == "accept" else 1]:
+        main(["judge", folder, "--json", *flags])
+        assert statuses(json.loads(capsys.readouterr().out)) == statuses(stored)
+
+
+def test_a_contract_still_serves_for_a_retest_and_a_benchmark_as_a_baseline():
+    unpack("0.3.0")
+    own = read_contract(Path("toml/own.toml"))
+    assert FirstRun.read(Path("accept")).contract(own) == own and read_contract(Path("toml/contract.toml")).stated()
+    runs = read_baseline(Path("benchmark")).runs
+    assert runs[0].repeats == 2 and [check.status for check in gate.judge(runs, runs, 0.1)] == ["PASS"]
+    assert main(["report", "benchmark"]) == main(["report", "accept", "retest", "--output=both.html"]) == 0
 
 
 @each_release
