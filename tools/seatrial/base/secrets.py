@@ -16,9 +16,9 @@ _SECRET = r"(?:token|secret|password|passwd|passphrase|api[_-]?key|access[_-]key
 _SECRET_NAME = re.compile(rf"{_SECRET}($|[_-])|[_-]key$", re.IGNORECASE)
 # The field's own uses of these words. The harmless ones are listed, so that an unknown name stays hidden.
 _HARMLESS_NAME = re.compile(
-    r"(?<![a-z])(?:(?:bos|eos|pad|unk|sep|cls|mask|start|stop|image|per)[_-]token"
+    r"(?<![a-z])(?:(?:bos|eos|pad|unk|sep|cls|mask|per)[_-]token"
     r"|token[_-](?:ids?|budget|count|limit|type|length|index|dropout)"
-    r"|(?:sort|text|label|input|output|target|prompt|content|metric|group|cache|primary)[_-]key)(?![a-z])",
+    r"|(?:sort|text|label|input|output|prompt|metric)[_-]key)(?![a-z])",
     re.IGNORECASE,
 )
 # A password may hold any character, so a URL's credentials end at its last @.
