@@ -93,10 +93,12 @@ def test_a_finding_has_its_serial_numbers_and_commands_that_need_no_file():
     keep_files = (
         'seatrial() { while (($#)); do [[ $1 != --expect && $1 != --hostfile ]] || cat "$2" >"given$1"; shift; done; }'
     )
-    Path("YOUR_CONTRACT.toml").write_text("bf16_tflops = 1")
-    for name, floor in (("compute speed", 500), ("site quoted", 1)):
+    for name, expected in (
+        ("compute speed", Contract(bf16_tflops=500)),
+        ("site quoted", Contract(site_checks=[SiteCheck("quoted", "YOUR_COMMAND")])),
+    ):
         run("bash", "-c", f"{keep_files}; {found[name].repeat}")
-        assert read_contract(Path("given--expect")) == Contract(bf16_tflops=floor)
+        assert read_contract(Path("given--expect")) == expected
         assert Path("given--hostfile").read_text().split() == [*found[name].hosts, "n0002", "n0003"]
     run("bash", "-n", input="\n".join(each.vendor_test for each in found.values()))
 

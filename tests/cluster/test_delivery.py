@@ -64,12 +64,13 @@ def test_the_manuals_way_from_delivery_to_the_weekly_check(scratch):
         allocated(f"{doctor} --metrics_textfile doctor.prom")
         assert 'seatrial_check_passed{command="doctor"} 1.0' in Path("doctor.prom").read_text()
         spoil("node2")
-        allocated(delivery, 1)
+        assert "node2.bin: FAILED" in allocated(delivery, 1).stderr
         first = result_of("runs/delivery")
         assert failures(first) == {"site firmware": ["node2"]} and first["summary"]["occasion"]["cluster"] == "lab"
         (finding,) = first["by_name"]["site firmware"]["data"]["findings"]
         assert finding["measured"] == "exit code 1" and "are unchanged" in run("sh", "-c", judge, code=1).stderr
-        repeated = allocated(finding["repeat"].replace("seatrial", shlex.join(SEATRIAL), 1), 1)
+        filled_in = finding["repeat"].replace("YOUR_COMMAND", "sha256sum --check $(hostname).sum")
+        repeated = allocated(filled_in.replace("seatrial", shlex.join(SEATRIAL), 1), 1)
         assert "--exclude=node2" in repeated.stdout
 
         allocated(storage, None)

@@ -29,10 +29,10 @@ def repeat_line(evidence: Evidence, check: Check, hosts: list[str]) -> str:
     is_of_some = 0 < len(hosts) < len(evidence.all_hosts)
     contract = evidence.contract.for_some_hosts() if is_of_some else evidence.contract
     stated = [_toml(key, value) for key, value in contract.stated().items() if TERMS[key].check == step]
-    if "site_check" in check.data:  # The records do not have its command.
-        line += " --expect YOUR_CONTRACT.toml"
-    elif stated and not plan.is_quick:
-        line += f" --expect {_inline(stated)}"
+    if site_check := check.data.get("site_check"):
+        to_fill_in = site_check | {"command": "YOUR_COMMAND"}  # The records have only its digest.
+        stated += ["[[check]]", *(_toml(key, value) for key, value in to_fill_in.items())]
+    line += f" --expect {_inline(stated)}" if stated and not plan.is_quick else ""
     if header.config.get("local"):
         return f"{line} --local"
     return f"{line} --hostfile {_inline(hosts)}" if hosts and not header.is_on_platform else line
