@@ -176,7 +176,9 @@ def test_what_happens_under_load_is_told_apart_from_what_was_there(health_of):
 def test_the_doctor_gives_a_drain_reason():
     log = "printf 'NVRM: Xid (PCI:0000:1b:00): %s, pid=7\\n' 119 79"
     env = with_nvml([{}, {"RemappedRows": [0, 8, 0, 1]}]) | stand_ins(dmesg=log)
-    script("known.toml", '[[waiver]]\ncheck = "gpu health"\nxid = 119\nreason = "known"\nuntil = 2999-01-01')
+    waiver = '[[waiver]]\nreason = "known"\nuntil = 2999-01-01\n'
+    # Only NVML has these GPUs, and torch does not.
+    script("known.toml", f'{waiver}check = "gpu health"\nxid = 119\n{waiver}check = "devices"')
     words = ("doctor", "--local", "--expect=known.toml", "--metrics_textfile=doctor.prom")
     (line,) = seatrial(*words, env=env, code=1).stdout.splitlines()
     assert line.startswith("seatrial: FAIL gpu health: GPU 1 on") and "(serial 1651): it failed to remap" in line
