@@ -63,7 +63,8 @@ def _by_date(trend: Trend, sections: list[Section], page: Path) -> list[Path]:
     terminal.show_trend(trend, sections)
     # Nobody named this file, so it may be the user's own. The page says which one came with it.
     if table.is_file() and not (page.is_file() and _receipt(table.read_bytes()).encode() in page.read_bytes()):
-        tell(f"{table} is kept as {set_aside(table)[-1][1]}")
+        _, kept = set_aside(table)[-1]
+        tell(f"{table} is kept as {kept}")
     rows = trend.csv()
     write_atomically(page, trend_page(trend, sections) + _receipt(rows.encode()))
     write_atomically(table, rows)

@@ -40,5 +40,5 @@ class RankGroup:
 
 
 def _handles(process: Path, number: int) -> bool:
-    masks = re.findall(rb"^SigCgt:\s*(\w+)", (process / "status").read_bytes(), re.MULTILINE)
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    caught = re.search(rb"^SigCgt:\s*(\w+)", (process / "status").read_bytes(), re.MULTILINE)
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)

@@ -144,10 +144,10 @@ class Slurm(Scheduler):
 
     def _is_in_a_shell(self, tasks: Ranks) -> bool:
         """From `srun --pty`. The steps that it starts inherit its variables, but not its terminal."""
-        import psutil
-
         if "SLURM_PTY_PORT" not in self.env:
             return False
+        import psutil
+
         with contextlib.suppress(psutil.Error):
             if task := integer_variable(self.env, "SLURM_TASK_PID"):
                 return psutil.Process(task).terminal() is not None
@@ -240,9 +240,8 @@ class Slurm(Scheduler):
 
     def refusal_in(self, output: str, *, has_ended: bool) -> str | None:
         """Once a step exists, srun's errors are about its tasks."""
-        said: list[str] = re.findall(r"^srun: (?:error: |fatal: )(.*)", output, re.MULTILINE)
-        if not has_ended:
-            said = re.findall(r"^srun: (.*step creation.*)", output, re.MULTILINE)
+        complaint = r"^srun: (?:error: |fatal: )(.*)" if has_ended else r"^srun: (.*step creation.*)"
+        said: list[str] = re.findall(complaint, output, re.MULTILINE)
         if not said or any(re.search(r"\b[Tt]asks? (launch|\d)", line) for line in said):
             return None
         return f"Slurm refuses the step: {said[-1]}"
